@@ -1,0 +1,252 @@
+"""Raw rows, in our layout or another project's, to rows of one shape."""
+
+import ast
+import base64
+import hashlib
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+from support.errors import UserError
+from support.images import EmbeddedImage, ImageSource
+from support.options import LABEL, LETTERS, split_options, strip_labels
+from support.records import Record, field_name, json_records
+from support.sources import IMAGE_FIELDS, TABLE_SUFFIXES, read_records
+
+# Ours first, then what other projects call the same thing.
+ID_FIELDS = ("id", "cocoid", "image_id", "imgid")
+QUESTIONS_FIELDS = ("questions", "qas", "qa_list", "ground_truth")  # CapRL's filter adds `qas` beside `qa_list`
+ANSWER_FIELDS = ("answer", "answers", "correct_answer", "correct")
+CAPTION_FIELD = re.compile(r"captions?|caption_?\d+|sentences|comment")
+OPTION_FIELD = re.compile(r"(?:(?:option|choice)_?)?([a-z])")
+BASE64_IMAGE = re.compile(
+    r"data:|/9j/|iVBORw0K|R0lGOD|UklGR|.{1024}"
+)  # a URI, JPEG, PNG, GIF, WebP, or too long a path
+
+Fields = dict[str, Any]
+
+
+class RawQuestion(NamedTuple):
+    text: str
+    options: list[str]
+    answer: str | int | list[str]  # as written; "" if there is none
+    category: str
+
+
+class Row(NamedTuple):
+    where: str
+    id: str
+    images: list[ImageSource]  # paths as written
+    questions: list[RawQuestion]
+    captions: list[str]
+    labelled_by: str
+    split: str
+
+
+def read_rows(source: str, split: str) -> Iterator[Row]:
+    records = (record for whole in read_records(source, split) for record in _unpack_document(whole))
+    if not source.lower().endswith(TABLE_SUFFIXES):
+        yield from map(_row, records)
+        return
+    # VLMEvalKit stores an image once. Other rows, earlier ones too, give that row's index in its place.
+    rows = [(_text(record.fields.get("index")), _row(record)) for record in records]
+    images_at = {index: row.images for index, row in rows if row.images != [index]}
+    for index, row in rows:
+        images = images_at.get(str(row.images[0]), row.images)
+        yield row._replace(images=images, id=row.id or ("" if isinstance(images[0], str) else index))
+
+
+def read_captions(path: str) -> dict[str, str]:
+    """Id to caption, from JSON Lines of {"id", "caption"} or from a COCO results file."""
+    captions: dict[str, str] = {}
+    for record in json_records(path):
+        try:
+            fields = _fields(record.fields)
+            # Where COCO's files have both, `id` numbers the caption.
+            image_id, caption = _text(_first(fields, ("image_id", "id"))), fields.get("caption")
+            if not image_id or not isinstance(caption, str):
+                raise UserError('needs an "id" (or "image_id") and a "caption" that is a string')
+            if image_id in captions:
+                raise UserError(f"a second caption for the id {image_id!r}")
+        except UserError as error:
+            raise UserError(f"{record.where}: {error}") from None
+        captions[image_id] = caption
+    return captions
+
+
+def _unpack_document(record: Record) -> Iterator[Record]:
+    """COCO and Karpathy files are one object that lists all images. Any other record is a row already."""
+    document = record.fields
+    if not (isinstance(document, dict) and "images" in document and document.keys() & {"annotations", "dataset"}):
+        yield record
+        return
+    try:
+        captions = defaultdict(list)
+        for annotation in document.get("annotations", []):
+            captions[str(annotation["image_id"])].append(annotation["caption"])
+        for number, image in enumerate(document["images"], 1):
+            yield Record(
+                f"{record.where}, image {number}", {"captions": captions.pop(str(image.get("id")), []), **image}
+            )
+    except (KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{record.where}: not laid out as COCO captions or a Karpathy split ({error!r})") from None
+    if captions:
+        raise UserError(f"{record.where}: a caption has the image_id {next(iter(captions))}, and no image has that id")
+
+
+def _row(record: Record) -> Row:
+    try:
+        fields = _fields(record.fields)
+        if "message" in fields:
+            fields |= _caprl_turns(fields["message"])
+        images = [_image_source(image, record) for image in _images(fields)]
+        if not images:
+            raise UserError(f'no "image" among the filled fields ({", ".join(filter(fields.get, fields))})')
+        row_id = _first(fields, ID_FIELDS)
+        labelled_by, split = _text(fields.get("labelled_by")), _text(fields.get("split"))
+        return Row(record.where, _text(row_id), images, _questions(fields), _captions(fields), labelled_by, split)
+    except UserError as error:
+        raise UserError(f"{record.where}: {error}") from None
+
+
+def _caprl_turns(message: Any) -> Fields:
+    """CapRL's training rows: the image is in the user's turn, and the last turn lists (question, answer) pairs."""
+    try:
+        turns = _literal(message)
+        parts = [part for turn in turns if turn["role"] == "user" for part in turn["content"]]
+        return {"images": [part for part in parts if part["type"] == "image"], "questions": turns[-1]["content"]}
+    except (LookupError, TypeError):
+        raise UserError('"message" is not a list of turns with an image, as in CapRL\'s training data') from None
+
+
+def _images(fields: Fields) -> list[str | bytes]:
+    images = []
+    for image in _items(_first(fields, IMAGE_FIELDS)):
+        if isinstance(image, dict):
+            image = _first(_fields(image), ("bytes", "image", "path"))
+        if not isinstance(image, str | bytes):
+            raise UserError(f"the image is {image!r:.60}, not a path or an embedded image")
+        images.append(image.strip() if isinstance(image, str) else image)
+    return images
+
+
+def _image_source(image: str | bytes, record: Record) -> ImageSource:
+    if isinstance(image, str) and not BASE64_IMAGE.match(image):
+        return os.path.join(_text(record.fields.get("filepath")), image)  # Karpathy's sub-folder
+    content = _decode(image)
+    digest = hashlib.sha256(content).hexdigest()
+    read = partial(_reread_image, record.reread, digest) if record.reread else partial(bytes, content)
+    return EmbeddedImage(digest, record.where, read)
+
+
+def _reread_image(reread: Callable[[], Any], digest: str) -> bytes:
+    content = _decode(_images(_fields(reread()))[0])
+    if hashlib.sha256(content).hexdigest() != digest:
+        raise UserError("the file has changed since it was loaded")
+    return content
+
+
+def _decode(image: str | bytes) -> bytes:
+    try:
+        return image if isinstance(image, bytes) else base64.b64decode(image.rpartition(",")[2])
+    except ValueError as error:
+        raise UserError(f"the embedded image is cut short or is not base64 ({error})") from None
+
+
+def _questions(fields: Fields) -> list[RawQuestion]:
+    listed = _first(fields, QUESTIONS_FIELDS)
+    if listed is None and "reward_model" in fields:
+        listed = _fields(_literal(fields["reward_model"])).get("ground_truth")
+    if listed is not None:
+        return [_question(question) for question in _items(listed)]
+    answer = _first(fields, ANSWER_FIELDS)
+    if answer is None and _first(fields, ("question",)) is None:
+        return []
+    return [_question(fields | {"answer": _literal(answer)})]  # the row is itself one question
+
+
+def _question(written: Any) -> RawQuestion:
+    is_pair = isinstance(written, list | tuple) and len(written) == 2
+    fields = dict(zip(("question", "answer"), written)) if is_pair else _fields(written)
+    text, options, answer = _text(fields.get("question")), _options(fields), _first(fields, ANSWER_FIELDS)
+    if not text:
+        raise UserError(f'no "question" among the filled fields ({", ".join(filter(fields.get, fields))})')
+    if isinstance(answer, list):
+        answer = [accepted for accepted in map(_text, answer) if accepted]
+    elif type(answer) is not int:
+        answer = _text(answer)
+    if not options and isinstance(answer, str):
+        stem, carried = split_options(text)
+        # An open question may have parts (a) and (b): then its answer names neither.
+        if carried and (
+            (len(answer) == 1 and answer.isalpha()) or LABEL.match(answer) or answer.lower() in map(str.lower, carried)
+        ):
+            text, options = stem, carried
+    if hint := _text(fields.get("hint")):
+        text = f"{hint}\n{text}"
+    return RawQuestion(text, options, answer, _text(fields.get("category")))
+
+
+def _options(fields: Fields) -> list[str]:
+    listed = _literal(_first(fields, ("options", "choices")))
+    if isinstance(listed, list | tuple):
+        return strip_labels([_text(option) for option in listed])
+    lettered = fields if listed is None else _fields(listed, "a list of options")
+    by_letter = {match[1]: _text(value) for name, value in lettered.items() if (match := OPTION_FIELD.fullmatch(name))}
+    if listed is not None and len(by_letter) < len(listed):
+        raise UserError(f"the options are {listed!r:.60}, not a list or an object with letters as keys")
+    last = max((letter for letter, option in by_letter.items() if option), default="") if "a" in by_letter else ""
+    return [by_letter.get(letter, "") for letter in LETTERS.lower() if letter <= last]
+
+
+def _captions(fields: Fields) -> list[str]:
+    listed = [caption for name in fields if _is_caption_field(name) for caption in _items(fields[name])]
+    texts = (
+        _first(caption, ("raw", "caption")) or caption if isinstance(caption, dict) else caption for caption in listed
+    )
+    return [text for text in map(_text, texts) if text]
+
+
+_is_caption_field = lru_cache(maxsize=1024)(CAPTION_FIELD.fullmatch)
+
+
+def _fields(value: Any, expected: str = "an object with named fields") -> Fields:
+    if not isinstance(value, dict):
+        raise UserError(f"expected {expected}, found {value!r:.60}")
+    return {field_name(name): item for name, item in value.items()}
+
+
+def _first(fields: Fields, names: tuple[str, ...]) -> Any:
+    for name in names:
+        if name in fields and fields[name] not in (None, ""):
+            return fields[name]
+    return None
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, str):
+        return value.strip()
+    if value is None or value != value:  # pandas writes a missing value as NaN
+        return ""
+    if isinstance(value, int | float):
+        return str(value)
+    raise UserError(f"expected text, found {value!r:.60}")
+
+
+def _items(value: Any) -> list[Any]:
+    value = _literal(value)
+    return list(value) if isinstance(value, list | tuple) else [] if value in (None, "") else [value]
+
+
+def _literal(value: Any) -> Any:
+    """The list or object that a string spells in JSON or in Python. Any other value, as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(value.strip())
+    return value

@@ -1,0 +1,82 @@
+"""Lettered options and their answers, as people and models write them."""
+
+import re
+from collections.abc import Sequence
+from string import ascii_uppercase as LETTERS
+
+from support.errors import UserError
+
+# "A)", "A.", "A:" or "(A)", in either case, perhaps in bold and after a bullet.
+_LABEL = r"(?:[-*•][ \t]+)?(?:\*\*)?\(?(?P<letter>[A-Za-z])(?:\*\*)?(?P<mark>\)[.:]?|[.:](?=[\s*]|$))(?:\*\*)?"
+LABEL = re.compile(_LABEL)
+LABEL_ON_NEW_LINE = re.compile(r"^[ \t]*" + _LABEL, re.MULTILINE)
+LABEL_IN_LINE = re.compile(r"(?<!\S)" + _LABEL)
+OPTIONS_HEADING = re.compile(r"\**\b(options|choices)\**:\**$", re.IGNORECASE)
+
+
+def split_options(text: str) -> tuple[str, list[str]]:
+    """The stem and the options of a question that carries them in its text; no options if it has fewer than two."""
+    on_new_lines = _longest_run(LABEL_ON_NEW_LINE, text)
+    in_line = _longest_run(LABEL_IN_LINE, text)
+    labels = max(on_new_lines, in_line, key=len)
+    if len(labels) < 2:
+        return text.strip(), []
+    ends = [label.start() for label in labels[1:]] + [len(text)]
+    options = [text[label.end() : end].strip() for label, end in zip(labels, ends)]
+    if all(option.endswith((",", ";")) for option in options[:-1]):  # "A: red, B: blue"
+        options[:-1] = [option[:-1].rstrip() for option in options[:-1]]
+    options = [option if option.count("**") != 1 else option.removesuffix("**") for option in options]  # "**A. red**"
+    return OPTIONS_HEADING.sub("", text[: labels[0].start()].strip()).strip(), options
+
+
+def _longest_run(pattern: re.Pattern[str], text: str) -> list[re.Match[str]]:
+    """Labels A, B, C... in one style. The last run wins a tie, since a stem may mention "(A)" and "(B)" too."""
+    runs: list[list[re.Match[str]]] = []
+    for label in pattern.finditer(text):
+        if label["letter"] in "Aa":
+            runs.append([label])
+        for run in runs:
+            if ord(label["letter"]) == ord(run[0]["letter"]) + len(run) and label["mark"] == run[0]["mark"]:
+                run.append(label)
+    return max(reversed(runs), key=len, default=[])
+
+
+def strip_labels(options: list[str]) -> list[str]:
+    """Removes "A) ", "B) "... where every option carries its own letter."""
+    stripped = []
+    for letter, option in zip(LETTERS, options):
+        label = LABEL.match(option)
+        if not label or label["letter"].upper() != letter or label.end() == len(option):
+            return options
+        stripped.append(option[label.end() :].strip())
+    return stripped + options[len(LETTERS) :]
+
+
+def answer_index(answer: str | int, options: Sequence[str]) -> int:
+    """Which option a letter, an option's text, both ("B) Blue") or a 0-based integer names."""
+    if isinstance(answer, str) and len(answer) == 1 and answer in LETTERS[: len(options)]:
+        return LETTERS.index(answer)  # a capital is a letter even if some option reads the same
+    text = str(answer)
+    meant = {index for index, option in enumerate(options) if option == text}
+    meant = meant or {index for index, option in enumerate(options) if option.casefold() == text.casefold()}
+    if isinstance(answer, int):
+        meant |= {answer} if 0 <= answer < len(options) else set()
+    elif label := LABEL.match(text + ")" if len(text) == 1 else text):
+        index, rest = LETTERS.index(label["letter"].upper()), text[label.end() :].strip()
+        if index < len(options) and rest.casefold() in ("", options[index].casefold()):
+            meant.add(index)
+    if len(meant) > 1:
+        letters = " or ".join(LETTERS[index] for index in sorted(meant))
+        raise UserError(
+            f"the answer {answer!r} is ambiguous, as it could mean option {letters}: write the capital letter"
+        )
+    if not meant:
+        raise UserError(f"the answer {answer!r} is neither the letter nor the text of an option in {list(options)}")
+    return meant.pop()
+
+
+def protect_labels(options: list[str]) -> list[str]:
+    """The inverse of strip_labels, so that "A. Lincoln" and "B. Obama" keep their initials when read back."""
+    if strip_labels(options) == options:
+        return options
+    return [f"{letter}) {option}" for letter, option in zip(LETTERS, options)]
