@@ -10,11 +10,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from support.errors import UserError
 from support.images import EmbeddedImage, ImageSource
-from support.options import LABEL, LETTERS, split_options, strip_labels
+from support.options import LETTERS, names_an_option, split_options, strip_labels
 from support.records import Record, field_name, json_records
 from support.sources import IMAGE_FIELDS, TABLE_SUFFIXES, read_records
 
@@ -22,11 +23,12 @@ from support.sources import IMAGE_FIELDS, TABLE_SUFFIXES, read_records
 ID_FIELDS = ("id", "cocoid", "image_id", "imgid")
 QUESTIONS_FIELDS = ("questions", "qas", "qa_list", "ground_truth")  # CapRL's filter adds `qas` beside `qa_list`
 ANSWER_FIELDS = ("answer", "answers", "correct_answer", "correct")
-CAPTION_FIELD = re.compile(r"captions?|caption_?\d+|sentences|comment")
-OPTION_FIELD = re.compile(r"(?:(?:option|choice)_?)?([a-z])")
 BASE64_IMAGE = re.compile(
     r"data:|/9j/|iVBORw0K|R0lGOD|UklGR|.{1024}"
 )  # a URI, JPEG, PNG, GIF, WebP, or too long a path
+
+_caption_field = lru_cache(maxsize=1024)(re.compile(r"captions?|caption_?\d+|sentences").fullmatch)
+_option_field = lru_cache(maxsize=1024)(re.compile(r"(?:(?:option|choice)_?)?([a-z])").fullmatch)
 
 Fields = dict[str, Any]
 
@@ -54,10 +56,10 @@ def read_rows(source: str, split: str) -> Iterator[Row]:
         yield from map(_row, records)
         return
     # VLMEvalKit stores an image once. Other rows, earlier ones too, give that row's index in its place.
-    rows = [(_text(record.fields.get("index")), _row(record)) for record in records]
+    rows = [(_text(record.fields.get("index")).removesuffix(".0"), _row(record)) for record in records]
     images_at = {index: row.images for index, row in rows if row.images != [index]}
     for index, row in rows:
-        images = images_at.get(str(row.images[0]), row.images)
+        images = images_at.get(str(row.images[0]).removesuffix(".0"), row.images)  # pandas may write 7 as 7.0
         yield row._replace(images=images, id=row.id or ("" if isinstance(images[0], str) else index))
 
 
@@ -68,7 +70,7 @@ def read_captions(path: str) -> dict[str, str]:
         try:
             fields = _fields(record.fields)
             # Where COCO's files have both, `id` numbers the caption.
-            image_id, caption = _text(_first(fields, ("image_id", "id"))), fields.get("caption")
+            image_id, caption = _id(_first(fields, ("image_id", "id"))), fields.get("caption")
             if not image_id or not isinstance(caption, str):
                 raise UserError('needs an "id" (or "image_id") and a "caption" that is a string')
             if image_id in captions:
@@ -82,18 +84,20 @@ def read_captions(path: str) -> dict[str, str]:
 def _unpack_document(record: Record) -> Iterator[Record]:
     """COCO and Karpathy files are one object that lists all images. Any other record is a row already."""
     document = record.fields
-    if not (isinstance(document, dict) and "images" in document and document.keys() & {"annotations", "dataset"}):
+    images = document.get("images") if isinstance(document, dict) else None
+    first = images[0] if isinstance(images, list) and images else None
+    if not (isinstance(first, dict) and first.keys() & {"file_name", "sentences"}):
         yield record
         return
     try:
         captions = defaultdict(list)
         for annotation in document.get("annotations", []):
-            captions[str(annotation["image_id"])].append(annotation["caption"])
+            captions[_id(annotation["image_id"])].append(annotation["caption"])
         for number, image in enumerate(document["images"], 1):
             yield Record(
-                f"{record.where}, image {number}", {"captions": captions.pop(str(image.get("id")), []), **image}
+                f"{record.where}, image {number}", {"captions": captions.pop(_id(image.get("id")), []), **image}
             )
-    except (KeyError, TypeError, AttributeError) as error:
+    except (KeyError, TypeError, AttributeError, UserError) as error:
         raise UserError(f"{record.where}: not laid out as COCO captions or a Karpathy split ({error!r})") from None
     if captions:
         raise UserError(f"{record.where}: a caption has the image_id {next(iter(captions))}, and no image has that id")
@@ -102,14 +106,16 @@ def _unpack_document(record: Record) -> Iterator[Record]:
 def _row(record: Record) -> Row:
     try:
         fields = _fields(record.fields)
-        if "message" in fields:
+        if "message" in fields and not _images(fields):
             fields |= _caprl_turns(fields["message"])
+        if "comment_number" in fields:  # Flickr30k
+            fields["caption"] = fields.get("comment")
         images = [_image_source(image, record) for image in _images(fields)]
         if not images:
             raise UserError(f'no "image" among the filled fields ({", ".join(filter(fields.get, fields))})')
-        row_id = _first(fields, ID_FIELDS)
+        row_id = _id(_first(fields, ID_FIELDS))
         labelled_by, split = _text(fields.get("labelled_by")), _text(fields.get("split"))
-        return Row(record.where, _text(row_id), images, _questions(fields), _captions(fields), labelled_by, split)
+        return Row(record.where, row_id, images, _questions(fields), _captions(fields), labelled_by, split)
     except UserError as error:
         raise UserError(f"{record.where}: {error}") from None
 
@@ -167,12 +173,21 @@ def _questions(fields: Fields) -> list[RawQuestion]:
     answer = _first(fields, ANSWER_FIELDS)
     if answer is None and _first(fields, ("question",)) is None:
         return []
-    return [_question(fields | {"answer": _literal(answer)})]  # the row is itself one question
+    accepted = _literal(answer)  # how a table holds a list
+    if (
+        isinstance(accepted, list)
+        and all(isinstance(item, str | int | float) for item in accepted)
+        and not _options(fields)
+    ):
+        answer = accepted
+    return [_question(fields | {"answer": answer})]  # the row is itself one question
 
 
 def _question(written: Any) -> RawQuestion:
     is_pair = isinstance(written, list | tuple) and len(written) == 2
-    fields = dict(zip(("question", "answer"), written)) if is_pair else _fields(written)
+    fields = (
+        dict(zip(("question", "answer"), written)) if is_pair else _fields(written, "questions in valid JSON or Python")
+    )
     text, options, answer = _text(fields.get("question")), _options(fields), _first(fields, ANSWER_FIELDS)
     if not text:
         raise UserError(f'no "question" among the filled fields ({", ".join(filter(fields.get, fields))})')
@@ -180,12 +195,9 @@ def _question(written: Any) -> RawQuestion:
         answer = [accepted for accepted in map(_text, answer) if accepted]
     elif type(answer) is not int:
         answer = _text(answer)
-    if not options and isinstance(answer, str):
+    if not options and not isinstance(answer, list):
         stem, carried = split_options(text)
-        # An open question may have parts (a) and (b): then its answer names neither.
-        if carried and (
-            (len(answer) == 1 and answer.isalpha()) or LABEL.match(answer) or answer.lower() in map(str.lower, carried)
-        ):
+        if carried and names_an_option(answer, carried):  # an open question may have parts (a) and (b) too
             text, options = stem, carried
     if hint := _text(fields.get("hint")):
         text = f"{hint}\n{text}"
@@ -197,22 +209,20 @@ def _options(fields: Fields) -> list[str]:
     if isinstance(listed, list | tuple):
         return strip_labels([_text(option) for option in listed])
     lettered = fields if listed is None else _fields(listed, "a list of options")
-    by_letter = {match[1]: _text(value) for name, value in lettered.items() if (match := OPTION_FIELD.fullmatch(name))}
-    if listed is not None and len(by_letter) < len(listed):
-        raise UserError(f"the options are {listed!r:.60}, not a list or an object with letters as keys")
-    last = max((letter for letter, option in by_letter.items() if option), default="") if "a" in by_letter else ""
-    return [by_letter.get(letter, "") for letter in LETTERS.lower() if letter <= last]
+    by_letter = {match[1]: value for name, value in lettered.items() if (match := _option_field(name))}
+    options = [_text(by_letter[letter]) for letter in takewhile(by_letter.__contains__, LETTERS.lower())]
+    if listed is not None and len(options) < len(listed):
+        raise UserError(f"the options are {listed!r:.60}, not a list or an object with the keys A, B...")
+    return options if any(options) else []
 
 
 def _captions(fields: Fields) -> list[str]:
-    listed = [caption for name in fields if _is_caption_field(name) for caption in _items(fields[name])]
-    texts = (
-        _first(caption, ("raw", "caption")) or caption if isinstance(caption, dict) else caption for caption in listed
-    )
-    return [text for text in map(_text, texts) if text]
-
-
-_is_caption_field = lru_cache(maxsize=1024)(CAPTION_FIELD.fullmatch)
+    captions = []
+    for name in filter(_caption_field, fields):
+        for caption in _items(fields[name]):
+            is_sentence = isinstance(caption, dict) and "raw" in caption  # Karpathy's
+            captions.append(_text(caption["raw"] if is_sentence else caption))
+    return [caption for caption in captions if caption]
 
 
 def _fields(value: Any, expected: str = "an object with named fields") -> Fields:
@@ -236,6 +246,10 @@ def _text(value: Any) -> str:
     if isinstance(value, int | float):
         return str(value)
     raise UserError(f"expected text, found {value!r:.60}")
+
+
+def _id(value: Any) -> str:
+    return _text(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def _items(value: Any) -> list[Any]:

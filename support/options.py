@@ -7,19 +7,17 @@ from string import ascii_uppercase as LETTERS
 from support.errors import UserError
 
 # "A)", "A.", "A:" or "(A)", in either case, perhaps in bold and after a bullet.
-_LABEL = r"(?:[-*•][ \t]+)?(?:\*\*)?\(?(?P<letter>[A-Za-z])(?:\*\*)?(?P<mark>\)[.:]?|[.:](?=[\s*]|$))(?:\*\*)?"
+_LABEL = r"(?:[-–—*•][^\S\n]+)?(?:\*\*)?\(?(?P<letter>[A-Za-z])(?:\*\*)?(?P<mark>\)[.:]?|[.:](?=[\s*]|$))(?:\*\*)?"
 LABEL = re.compile(_LABEL)
-LABEL_ON_NEW_LINE = re.compile(r"^[ \t]*" + _LABEL, re.MULTILINE)
+LABEL_ON_NEW_LINE = re.compile(r"^[^\S\n]*" + _LABEL, re.MULTILINE)
 LABEL_IN_LINE = re.compile(r"(?<!\S)" + _LABEL)
 OPTIONS_HEADING = re.compile(r"\**\b(options|choices)\**:\**$", re.IGNORECASE)
 
 
 def split_options(text: str) -> tuple[str, list[str]]:
     """The stem and the options of a question that carries them in its text; no options if it has fewer than two."""
-    on_new_lines = _longest_run(LABEL_ON_NEW_LINE, text)
-    in_line = _longest_run(LABEL_IN_LINE, text)
-    labels = max(on_new_lines, in_line, key=len)
-    if len(labels) < 2:
+    labels = _longest_run(LABEL_ON_NEW_LINE, text) or _longest_run(LABEL_IN_LINE, text)
+    if not labels:
         return text.strip(), []
     ends = [label.start() for label in labels[1:]] + [len(text)]
     options = [text[label.end() : end].strip() for label, end in zip(labels, ends)]
@@ -30,7 +28,7 @@ def split_options(text: str) -> tuple[str, list[str]]:
 
 
 def _longest_run(pattern: re.Pattern[str], text: str) -> list[re.Match[str]]:
-    """Labels A, B, C... in one style. The last run wins a tie, since a stem may mention "(A)" and "(B)" too."""
+    """Labels A, B... in one style. The last run wins a tie, since a stem may mention "(A)" and "(B)" too."""
     runs: list[list[re.Match[str]]] = []
     for label in pattern.finditer(text):
         if label["letter"] in "Aa":
@@ -38,7 +36,7 @@ def _longest_run(pattern: re.Pattern[str], text: str) -> list[re.Match[str]]:
         for run in runs:
             if ord(label["letter"]) == ord(run[0]["letter"]) + len(run) and label["mark"] == run[0]["mark"]:
                 run.append(label)
-    return max(reversed(runs), key=len, default=[])
+    return max((run for run in reversed(runs) if len(run) > 1), key=len, default=[])
 
 
 def strip_labels(options: list[str]) -> list[str]:
@@ -52,6 +50,17 @@ def strip_labels(options: list[str]) -> list[str]:
     return stripped + options[len(LETTERS) :]
 
 
+def names_an_option(answer: str | int, options: list[str]) -> bool:
+    """Whether the answer has the form of a choice, be it a valid one or not."""
+    if isinstance(answer, int):
+        return 0 <= answer < len(options)
+    return bool(_answer_label(answer)) or answer.casefold() in map(str.casefold, options)
+
+
+def _answer_label(answer: str) -> re.Match[str] | None:
+    return LABEL.match(answer + ")" if len(answer) == 1 else answer)
+
+
 def answer_index(answer: str | int, options: Sequence[str]) -> int:
     """Which option a letter, an option's text, both ("B) Blue") or a 0-based integer names."""
     if isinstance(answer, str) and len(answer) == 1 and answer in LETTERS[: len(options)]:
@@ -61,7 +70,7 @@ def answer_index(answer: str | int, options: Sequence[str]) -> int:
     meant = meant or {index for index, option in enumerate(options) if option.casefold() == text.casefold()}
     if isinstance(answer, int):
         meant |= {answer} if 0 <= answer < len(options) else set()
-    elif label := LABEL.match(text + ")" if len(text) == 1 else text):
+    elif label := _answer_label(text):
         index, rest = LETTERS.index(label["letter"].upper()), text[label.end() :].strip()
         if index < len(options) and rest.casefold() in ("", options[index].casefold()):
             meant.add(index)

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import re
 from collections.abc import Callable, Collection, Iterator
 from functools import lru_cache, partial
@@ -29,17 +30,17 @@ def field_name(written: str) -> str:
 class _Lines:
     """A file's lines from a byte offset on. Knows the last line's number and the next one's offset."""
 
-    def __init__(self, path: str, offset: int = 0) -> None:
-        self.path, self.offset, self.number = path, offset, 0
+    def __init__(self, path: str, offset: int = 0, limit: int = 0) -> None:
+        self.path, self.offset, self.limit, self.number = path, offset, limit or MAX_ROW_CHARACTERS, 0
 
     def __iter__(self) -> Iterator[str]:
         # Bad bytes pass as surrogates and fail in `encode`, where their line is known.
         with open(self.path, encoding="utf-8", errors="surrogateescape", newline="") as file:
             file.seek(self.offset)
-            while line := file.readline(MAX_ROW_CHARACTERS + 1):
+            while line := file.readline(self.limit + 1):
                 self.number += 1
-                if len(line) > MAX_ROW_CHARACTERS:
-                    raise UserError(f"{self.where} is longer than the limit of {MAX_ROW_CHARACTERS:,} characters")
+                if len(line) > self.limit:
+                    raise UserError(f"{self.where} is longer than the limit of {self.limit:,} characters")
                 try:
                     self.offset += len(line.encode())
                 except UnicodeEncodeError:
@@ -53,18 +54,24 @@ class _Lines:
 
 def json_records(path: str) -> Iterator[Record]:
     """One record per line of JSON Lines, or per item of a JSON array."""
-    lines, offset = _Lines(path), 0
-    first = next((line.strip() for line in lines if line.strip()), "{}")
-    if first.startswith("{") and first.endswith("}"):
-        lines = _Lines(path)
+    if _is_json_lines(path):
+        lines, offset = _Lines(path), 0
         for line in lines:
             if line.strip():
                 yield Record(lines.where, _parse_json(line, path, lines.number), partial(_json_at, path, offset))
             offset = lines.offset
         return
-    document = _parse_json("".join(_Lines(path)), path, 1)
+    document = _parse_json("".join(_Lines(path, limit=os.path.getsize(path))), path, 1)
     for number, fields in enumerate(document if isinstance(document, list) else [document], 1):
         yield Record(f"{path}, item {number}", fields)
+
+
+def _is_json_lines(path: str) -> bool:
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        if file.read(100).lstrip().startswith("["):  # an array's one line may hold any number of rows
+            return False
+    first = next((line.strip() for line in _Lines(path) if line.strip()), "{}")
+    return first.endswith("}")
 
 
 def _parse_json(text: str, path: str, first_line: int) -> Any:

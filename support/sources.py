@@ -12,7 +12,7 @@ from support.errors import UserError, import_extra
 from support.records import Record, json_records, table_records
 
 IMAGE_FIELDS = ("image", "images", "image_path", "image_name", "image_file", "file_name", "filename")
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff", ".heic")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 FILE_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet")
@@ -40,9 +40,10 @@ def read_records(source: str, split: str) -> Iterator[Record]:
 
 def _folder_records(folder: str, split: str) -> Iterator[Record]:
     paths = sorted(glob.glob("**/*.*", root_dir=folder, recursive=True))  # glob skips hidden files
-    if any(path.endswith(".parquet") for path in paths):  # a downloaded hub data set
+    images = [path for path in paths if path.lower().endswith(IMAGE_SUFFIXES)]
+    if sum(path.endswith(".parquet") for path in paths) > len(images):  # a downloaded hub data set
         return _dataset_records(folder, lambda datasets: _one_split(datasets, folder, "", split))
-    return (Record(folder, {"image": path}) for path in paths if path.lower().endswith(IMAGE_SUFFIXES))
+    return (Record(folder, {"image": path}) for path in images)
 
 
 def _one_split(datasets: Any, name: str, subset: str, split: str) -> Any:
