@@ -1,0 +1,333 @@
+"""Hugging Face models behind one idea: run a prefix once, and several branches from it.
+
+    [ image + instruction | caption 1 | caption 2 | ... ]     policy and reference
+    [ caption             | question 1 | question 2 | ... ]   scorer
+
+They are packed into one row. Each branch continues the prefix's positions and attends to the prefix and to itself, so
+it computes what it would alone, gradients included.
+
+Axes: B prefixes, G branches per prefix, T caption tokens, N packed tokens, H hidden size, V vocabulary.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from support import attention, batching, kernels, loading, ranks
+from support.cache import Cache, Caches, LayerCache
+from support.errors import if_out_of_memory
+from support.hardware import compiled_on_gpu
+from support.prompts import Prompter
+from support.settings import ModelSettings
+
+# Families whose layers mix tokens by full attention and nothing else. Any other model runs unshared.
+SHARED_FAMILIES = {"qwen2_5_vl", "qwen3_vl", "idefics3", "smolvlm", "llama", "qwen2", "qwen3"}
+
+
+@dataclass
+class Prefix:
+    inputs: dict[str, Tensor]  # the processor's output: input_ids [1, P], and the pixels if there is an image
+    positions: Tensor  # [3, P] for Qwen's time, height and width, otherwise [1, P]
+    features: dict[nn.Module, Tensor] = field(default_factory=dict)  # the encoded image, by tower; lives for one step
+
+    def __len__(self) -> int:
+        return self.positions.shape[1]
+
+    @property
+    def next_position(self) -> int:
+        return int(self.positions.max()) + 1  # not the length: Qwen's image tokens share positions
+
+    def followed_by(self, branch: Sequence[int]) -> dict[str, Tensor]:
+        """The inputs of the whole, unshared sequence. Per-token inputs, such as token types, go on as they ended."""
+        inputs = {
+            name: torch.cat([value, value[:, [-1] * len(branch)]], 1) if value.shape[:2] == (1, len(self)) else value
+            for name, value in self.inputs.items()
+        }
+        inputs["input_ids"][0, len(self) :] = torch.tensor(branch, dtype=torch.long)
+        return inputs
+
+
+Fork = tuple[Prefix, list[list[int]]]  # a prefix and its branches
+
+
+class Model:
+    """A policy, reference, scorer or judge. It is frozen until `unfreeze`."""
+
+    def __init__(self, name: str, role: str, limits: ModelSettings) -> None:
+        self.name, self.micro_batch_tokens = name, limits.micro_batch_tokens
+        self.hf, processor = loading.load_pretrained(name, role, limits.precision, needs_vision=role != "scorer")
+        self.device, config = self.hf.device, self.hf.config
+        self.prompter = Prompter(processor, limits.max_image_tokens)
+        self.stop_tokens = loading.clear_generation_defaults(self.hf, self.prompter.tokenizer)
+        self.adapters: Any = None
+        self.switch: Callable[[], AbstractContextManager] = nullcontext
+        self.caches = Caches()
+
+        # An image token in a caption would break the next pass, and an id past the tokenizer's end has no text.
+        self.banned = torch.arange(config.get_text_config().vocab_size) >= len(self.prompter.tokenizer)  # [V]
+        self.banned[[i for i in (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video")) if i]] = True
+        self.banned = self.banned.to(self.device)
+
+        kernels.install(self.hf)
+        text = config.get_text_config()
+        self.shared = {config.model_type, text.model_type.removesuffix("_text")} <= SHARED_FAMILIES
+        self.shared &= not getattr(text, "use_sliding_window", False)
+        if self.shared:
+            text._attn_implementation = attention.BRANCHES
+        elif not config.is_encoder_decoder:
+            ranks.say(f"{name} ({config.model_type}) has no shared-prefix path, so it runs unshared, which is slower.")
+
+    @property
+    def decoder(self) -> Any:
+        return self.hf.get_decoder()
+
+    @property
+    def vision(self) -> list[nn.Module]:
+        """The tower and the projection that follows it."""
+        return [module for module in self.hf.base_model.children() if self.decoder not in module.modules()]
+
+    @property
+    def state_size(self) -> int:
+        return self.hf.lm_head.in_features if self.shared else len(self.banned)
+
+    def unfreeze(self, freeze_vision: bool, checkpointing: bool = False, lora_rank: int = 0, seed: int = 0) -> None:
+        if lora_rank:
+            self.adapters = loading.add_lora(self.hf, self.decoder, lora_rank, seed)
+        else:
+            self.hf.requires_grad_(True)
+            for module in self.vision:
+                module.requires_grad_(not freeze_vision)
+        if checkpointing:
+            loading.checkpoint_layers(self.hf)
+
+    def as_reference(self) -> "Model":
+        """The model as it is now, for the KL penalty. Weights that never change are not copied."""
+        reference = copy.copy(self)
+        if self.adapters:
+            reference.switch = self.adapters.disable_adapter
+        else:
+            frozen = {id(module): module for module in self.vision if not trains(module)}
+            reference.hf = copy.deepcopy(self.hf, frozen).requires_grad_(False)
+        return reference
+
+    # Prompts
+
+    def prefix(self, image: Image, text: str, reply: str = "") -> Prefix:
+        inputs = self.prompter.with_image(self.prompter.render(text, with_image=True, reply=reply), image)
+        if self.shared and "image_grid_thw" in inputs:
+            return Prefix(inputs, self.hf.model.get_rope_index(**inputs)[0][:, 0])
+        return Prefix(inputs, torch.arange(inputs["input_ids"].shape[1])[None])
+
+    def fork(self, image: Image | None, texts: Sequence[str], reply: str = "") -> Fork:
+        """Several prompts, as the tokens that they share and the rest of each."""
+        common, branches = self.prompter.split([self.prompter.render(text, bool(image), reply) for text in texts])
+        if image is None:
+            ids = torch.tensor([common], dtype=torch.long)
+            inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+            return Prefix(inputs, torch.arange(len(common))[None]), branches
+        first = self.prefix(image, texts[0], reply)
+        end, per_token = len(first) - len(branches[0]), (1, len(first))
+        inputs = {name: value[:, :end] if value.shape[:2] == per_token else value for name, value in first.inputs.items()}
+        return Prefix(inputs, first.positions[:, :end]), branches
+
+    # The shared pass
+
+    def states(self, forks: Sequence[Fork]) -> Tensor:
+        """[N, H]: for each branch in turn, the state after its prefix and then after each of its tokens."""
+        if not self.shared:
+            return torch.cat([self.unshared_logits(*fork) for fork in forks])
+        layout = self.layout(forks)
+        return self.run_packed(forks, [layout] * len(self.decoder.layers)).index_select(0, layout.branch_indices)
+
+    def layout(self, forks: Sequence[Fork]) -> attention.PackedAttention:
+        lengths = [[len(branch) for branch in branches] for _, branches in forks]
+        return attention.PackedAttention([len(prefix) for prefix, _ in forks], lengths, self.device)
+
+    def run_packed(self, forks: Sequence[Fork], attend_by_layer: Sequence[Callable[..., Tensor]]) -> Tensor:
+        tokens, positions = [], []
+        for prefix, branches in forks:
+            tokens += [prefix.inputs["input_ids"][0], *(torch.tensor(branch, dtype=torch.long) for branch in branches)]
+            after = [prefix.next_position + torch.arange(len(branch)) for branch in branches]
+            positions += [prefix.positions, *(steps.expand(len(prefix.positions), -1) for steps in after)]
+        ids = torch.cat(tokens)  # [N]
+        hidden = self.decoder.embed_tokens(ids.to(self.device))[None]  # [1, N, H]
+        rotation = self.rotation(hidden, torch.cat(positions, 1)[:, None].to(self.device))
+
+        features: Sequence[Tensor] = []  # the image's embeddings, then what Qwen3-VL adds after its first layers
+        if images := [self.encode_image(prefix) for prefix, _ in forks if "pixel_values" in prefix.inputs]:
+            image_slots = (ids == self.hf.config.image_token_id).nonzero()[:, 0].to(self.device)
+            embeddings, *features = torch.cat(images, 1)[:, None]
+            hidden = hidden.index_copy(1, image_slots, embeddings)
+        for depth, (layer, attend) in enumerate(zip(self.decoder.layers, attend_by_layer)):
+            hidden = layer(hidden, position_embeddings=rotation, attend=attend)
+            if depth < len(features):
+                hidden = hidden.index_add(1, image_slots, features[depth])
+        return self.decoder.norm(hidden)[0]
+
+    def rotation(self, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Rotary cosines and sines for positions [1 or 3, rows, tokens]."""
+        three_axes = hasattr(self.hf.base_model, "get_rope_index")
+        return self.decoder.rotary_emb(hidden, positions.expand(3, -1, -1) if three_axes else positions[0])
+
+    def encode_image(self, prefix: Prefix) -> Tensor:
+        """[1 + deep layers, image tokens, H]. Computed once per step, and once more if a gradient must reach it."""
+        tower = self.vision[0]
+        needs_gradient = torch.is_grad_enabled() and trains(tower)
+        if tower in prefix.features and not needs_gradient:
+            return prefix.features[tower]
+        pixels = {name: value.to(self.device) for name, value in prefix.inputs.items()}
+        if "image_grid_thw" in pixels:
+            output = tower(pixels["pixel_values"], grid_thw=pixels["image_grid_thw"])
+            features = torch.stack([output.pooler_output, *output.get("deepstack_features", [])])
+        else:
+            output = self.hf.model.get_image_features(pixels["pixel_values"], pixels.get("pixel_attention_mask"))
+            features = torch.cat(list(output.pooler_output))[None]
+        prefix.features[tower] = features.detach()
+        return features
+
+    def unshared_logits(self, prefix: Prefix, branches: list[list[int]]) -> Tensor:
+        """The plain way: one whole sequence per branch. Logits stand in for states, since a model may rescale them."""
+        logits = self.hf(**self.batch([(prefix, branches)], pad_left=False), use_cache=False).logits
+        return torch.cat([row[len(prefix) - 1 : len(prefix) + len(branch)] for row, branch in zip(logits, branches)])
+
+    def batch(self, forks: Sequence[Fork], pad_left: bool) -> dict[str, Tensor]:
+        rows = [prefix.followed_by(branch) for prefix, branches in forks for branch in branches]
+        return {
+            name: value.to(self.device, self.hf.dtype if value.is_floating_point() else None)
+            for name, value in batching.collate(rows, pad_left).items()
+        }
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.hf.lm_head(states) if self.shared else states
+
+    # Log-probabilities of captions
+
+    def micro_batches(self, prompts: Sequence[Prefix], mask: Tensor) -> Iterator[Tensor]:
+        """Splits a [B, G, T] mask into masks of whole captions, each of which fits one pass."""
+        lengths = [len(prompt) for prompt in prompts]
+        for captions in batching.pack(lengths, mask.sum(-1).tolist(), self.micro_batch_tokens, self.shared):
+            chosen = torch.zeros(mask.shape[:2], dtype=torch.bool)
+            chosen[tuple(zip(*captions))] = True
+            yield mask & chosen[..., None].to(mask.device)
+
+    def caption_states(self, prompts: Sequence[Prefix], tokens: Tensor, mask: Tensor) -> Tensor:
+        """[N, H]: the state before each token of tokens[mask]. This is the only shift by one."""
+        forks = [
+            (prompt, [caption[: length - 1].tolist() for caption, length in zip(group, lengths) if length])
+            for prompt, group, lengths in zip(prompts, tokens.cpu(), mask.sum(-1).tolist())
+            if any(lengths)
+        ]
+        with self.switch():
+            return self.states(forks)
+
+    def logprobs(self, prompts: Sequence[Prefix], tokens: Tensor, mask: Tensor, temperature: float) -> Tensor:
+        """[N]: the log-probability of each token of tokens[mask]."""
+
+        def head(states: Tensor, targets: Tensor) -> Tensor:
+            return chosen_logprobs(self.logits(states), self.banned, temperature, targets)
+
+        # [N, V] logits would outweigh all the other activations, so they are made in chunks, and again in backward.
+        rows = max(1, (2**28 if self.device.type == "cuda" else 2**23) // len(self.banned))
+        chunks = zip(self.caption_states(prompts, tokens, mask).split(rows), tokens[mask].split(rows))
+        return torch.cat([checkpoint(head, *chunk, use_reentrant=False) for chunk in chunks])
+
+    # Choosing among labels
+
+    @torch.no_grad()
+    @if_out_of_memory("lower --micro_batch_tokens")
+    def label_logits(self, forks: Sequence[Fork], labels: str, use_generate: bool = False) -> Tensor:
+        """[branches, labels]: the logit of each one-character label as the token that follows each branch."""
+        tokens = torch.tensor(self.prompter.label_tokens(labels), device=self.device)  # [labels, spellings]
+        pairs = [(index, member) for index, (_, branches) in enumerate(forks) for member in range(len(branches))]
+        prefix_lengths = [len(prefix) for prefix, _ in forks]
+        lengths = [[len(branch) for branch in branches] for _, branches in forks]
+        padded = use_generate or self.hf.config.is_encoder_decoder  # an encoder's prefix depends on what follows it
+        if padded:
+            whole = [prefix_lengths[index] + lengths[index][member] for index, member in pairs]
+            passes = [[pairs[row] for row in rows] for rows in batching.by_length(whole, self.micro_batch_tokens)]
+        else:
+            passes = list(batching.pack(prefix_lengths, lengths, self.micro_batch_tokens, self.shared))
+
+        results = {}
+        for chosen in passes:
+            part = [
+                (forks[index][0], [forks[index][1][member] for _, member in members])
+                for index, members in groupby(chosen, key=lambda pair: pair[0])
+            ]
+            if use_generate:
+                logits = self.generate(part, max_new_tokens=1, output_logits=True).logits[0]
+            elif padded:
+                start = torch.full((len(chosen), 1), self.hf.config.decoder_start_token_id, device=self.device)
+                logits = self.hf(**self.batch(part, False), decoder_input_ids=start, use_cache=False).logits[:, 0]
+            else:
+                last = torch.tensor([lengths[index][member] + 1 for index, member in chosen]).cumsum(0) - 1
+                logits = self.logits(self.states(part)[last])
+            results.update(zip(chosen, logits[:, tokens].amax(-1).float().cpu()))
+        return torch.stack([results[pair] for pair in pairs]) if pairs else torch.zeros(0, len(labels))
+
+    # Decoding
+
+    def prefill(self, prompts: Sequence[Prefix], group_size: int, max_new_tokens: int) -> tuple[Cache, Tensor]:
+        """Runs each prompt once. Returns the cache, and the state [B * G, H] that gives each row's first token."""
+        lengths, layers, first = [len(prompt) for prompt in prompts], self.decoder.layers, self.decoder.layers[0]
+        heads, head_size = self.decoder.config.num_key_value_heads, first.self_attn.head_dim
+        sizes = len(layers), len(prompts), group_size, heads, max(lengths), max_new_tokens, head_size
+        cache = self.caches.get(sizes, self.hf.dtype, self.device)
+        cache.start(lengths, [prompt.next_position for prompt in prompts])
+        states = []
+        for chosen in batching.pack(lengths, [[1]] * len(prompts), self.micro_batch_tokens):
+            forks: list[Fork] = [(prompts[index], [[]]) for index, _ in chosen]
+            layout = self.layout(forks)
+            recorders = [partial(cache.record, layout, depth, chosen[0][0]) for depth in range(len(layers))]
+            states.append(self.run_packed(forks, recorders)[layout.branch_indices])
+        return cache, torch.cat(states).repeat_interleave(group_size, 0)
+
+    def decode_step(self, tokens: Tensor, positions: Tensor, caches: list[LayerCache]) -> Tensor:
+        """[rows] tokens to [rows, H] states. Nothing here waits for the host, so a CUDA graph can replay it."""
+        hidden = self.decoder.embed_tokens(tokens[:, None])
+        rotation = self.rotation(hidden, positions[None, :, None])
+        for layer, cache in zip(self.decoder.layers, caches):
+            hidden = decode_layer(layer, hidden, rotation, cache)
+        return self.decoder.norm(hidden)[:, 0]
+
+    def generate(self, forks: Sequence[Fork], **options: Any) -> Any:
+        """Hugging Face's generate on every branch, with the model's stock attention. Greedy unless told otherwise."""
+        text = self.hf.config.get_text_config()
+        ours = text._attn_implementation
+        text._attn_implementation = loading.stock_attention(self.hf) if self.shared else ours
+        try:
+            batch = self.batch(forks, pad_left=not self.hf.config.is_encoder_decoder)
+            output = self.hf.generate(**batch, **options, use_cache=True, return_dict_in_generate=True)
+        finally:
+            text._attn_implementation = ours
+        output.sequences = output.sequences[:, 1 if self.hf.config.is_encoder_decoder else batch["input_ids"].shape[1] :]
+        return output
+
+
+def trains(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
+
+
+def log_softmax(logits: Tensor, banned: Tensor, temperature: float) -> Tensor:
+    """The policy's distribution, [rows, V]. The sampler and the loss both get it here, so they cannot disagree."""
+    return (logits.float() / temperature).masked_fill_(banned, -torch.inf).log_softmax(-1)
+
+
+@compiled_on_gpu
+def chosen_logprobs(logits: Tensor, banned: Tensor, temperature: float, tokens: Tensor) -> Tensor:
+    return log_softmax(logits, banned, temperature).gather(-1, tokens[:, None])[:, 0]
+
+
+@compiled_on_gpu
+def decode_layer(layer: nn.Module, hidden: Tensor, rotation: tuple[Tensor, Tensor], cache: LayerCache) -> Tensor:
+    """Compiled once for all the layers."""
+    return type(layer).forward(layer, hidden, position_embeddings=rotation, attend=cache)

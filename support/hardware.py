@@ -1,0 +1,67 @@
+"""The device, its number format, and the switches that make it fast."""
+
+import ctypes
+import functools
+import os
+import platform
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    return torch.device("cpu")
+
+
+def dtype_for(precision: str) -> torch.dtype:
+    """Emulated bf16 is far slower than fp32, so `auto` takes only the native kind."""
+    if precision != "auto":
+        return {"bf16": torch.bfloat16, "fp32": torch.float32}[precision]
+    if torch.cuda.is_available():
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+def set_up() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.set_device(device())
+        torch.backends.cuda.enable_cudnn_sdp(False)  # reported to give NaN gradients under a mask (pytorch#196678)
+    elif platform.libc_ver()[0] == "glibc":
+        # glibc hands each large tensor back to the kernel, and faulting it in again costs more than the arithmetic.
+        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, 2**30)
+
+
+def compiled_on_gpu(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Fuses the function's small kernels on a GPU. On a CPU it runs as written, and needs no compiler."""
+    compiled = functools.cache(lambda: torch.compile(function, dynamic=True))
+
+    @functools.wraps(function)
+    def run(*args: Any) -> Any:
+        return compiled()(*args) if torch.cuda.is_available() else function(*args)
+
+    return run
+
+
+class Stopwatch:
+    """Seconds per phase of a step."""
+
+    def __init__(self) -> None:
+        self.laps: dict[str, float] = {}
+        self.last = time.perf_counter()
+
+    def lap(self, phase: str) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        now = time.perf_counter()
+        self.laps[f"seconds_{phase}"], self.last = now - self.last, now
+
+    def seconds(self) -> dict[str, float]:
+        return {"seconds": sum(self.laps.values()), **self.laps}

@@ -1,0 +1,57 @@
+"""Long jobs over many items: spread over the ranks, with progress, and continued after a kill.
+
+Each rank appends one line per finished item to a file of its own, so no item is lost or done twice, on any number of ranks.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+from support import files, ranks
+from support.checkpoints import FORMAT_VERSION, read_manifest
+from support.errors import UserError
+from support.settings import require_same
+
+Item = TypeVar("Item")
+
+
+class Journal(ExitStack):
+    def __init__(self, folder: Path, identity: Mapping[str, Any], outputs: Sequence[Path]) -> None:
+        """`outputs` are the files that the job will write. They are refused if they exist and are not this job's."""
+        super().__init__()
+        self.folder, self.identity = folder, identity
+        self.done = ranks.on_first(lambda: self.claim(outputs))
+
+    def claim(self, outputs: Sequence[Path]) -> set[str]:
+        self.enter_context(files.lock(self.folder))
+        for path in self.folder.glob("rank-*.jsonl"):
+            files.write_lines(path, files.read_lines(path))  # without the line that a kill may have torn
+        if done := set(self.read()):
+            require_same(read_manifest(self.folder / "job.json")["identity"], self.identity, outputs[0])
+        elif taken := [path for path in outputs if path.exists()]:
+            raise UserError(f"{taken[0]} exists and was not written by this job; choose another --out")
+        files.write_json(self.folder / "job.json", {"format_version": FORMAT_VERSION, "identity": self.identity})
+        return done
+
+    def pending(self, items: Mapping[str, Item]) -> Sequence[Item]:
+        """This rank's share of the items that are not yet done."""
+        left = [item for key, item in items.items() if key not in self.done]
+        if len(left) < len(items):
+            ranks.say(f"Resuming: {len(items) - len(left):,} of {len(items):,} images are already done.")
+        return ranks.share(left)
+
+    def record(self, results: Iterable[tuple[str, Any]], count: int, label: str) -> None:
+        path = self.folder / f"rank-{ranks.rank()}.jsonl"
+        for result in tqdm(results, label, count, unit="image", disable=ranks.rank() > 0 or not count, smoothing=0):
+            files.append_lines(path, [result])
+
+    def results(self) -> dict[str, Any]:
+        """Waits for every rank."""
+        ranks.gather(None)
+        return self.read()
+
+    def read(self) -> dict[str, Any]:
+        return dict(row for path in sorted(self.folder.glob("rank-*.jsonl")) for row in files.read_lines(path))

@@ -1,0 +1,128 @@
+"""AdamW on fp32 master weights, with the masters and moments sharded over the ranks.
+
+bf16 has 8 bits of precision, so a step of 1e-6 on a bf16 weight would be rounded away. The model's weights become views
+into one flat tensor; a step reduce-scatters the gradient, updates this rank's slice and all-gathers the weights.
+"""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from support import ranks
+from support.cache import round_up
+from support.errors import UserError
+
+ALIGNMENT = 64  # elements; matrix kernels are fastest on aligned weights
+MOST_SKIPS_IN_A_ROW = 5
+
+
+class Optimizer:
+    def __init__(self, model: nn.Module, max_grad_norm: float = 0.0) -> None:
+        self.max_grad_norm = max_grad_norm or math.inf
+        self.updates = self.skips_in_a_row = 0
+        parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self.spans, size = {}, 0
+        for name, weight in parameters.items():
+            self.spans[name] = slice(size, size + weight.numel())
+            size += round_up(weight.numel(), ALIGNMENT)
+        shard_size = round_up(size, ALIGNMENT * ranks.count()) // ranks.count()
+        self.shard = slice(ranks.rank() * shard_size, (ranks.rank() + 1) * shard_size)
+
+        self.weights = next(iter(parameters.values())).new_zeros(shard_size * ranks.count())
+        for name, weight in parameters.items():
+            weight.data = self.weights[self.spans[name]].view_as(weight).copy_(weight.data)
+        self.gradient = torch.zeros_like(self.weights, dtype=torch.float32)
+        self.gradients = {weight: self.gradient[self.spans[name]].view_as(weight) for name, weight in parameters.items()}
+        for weight in parameters.values():
+            weight.register_post_accumulate_grad_hook(self.accumulate)
+        master = self.weights[self.shard].float()
+        self.state = {"master": master, "mean": torch.zeros_like(master), "variance": torch.zeros_like(master)}
+
+    def accumulate(self, weight: Tensor) -> None:
+        """Micro-batches add up in fp32."""
+        assert weight.grad is not None
+        self.gradients[weight] += weight.grad
+        weight.grad = None
+
+    def reduced_gradient(self) -> Tensor:
+        """This rank's slice of the sum of every rank's gradient."""
+        if dist.is_initialized():
+            ranks.gather(None)  # over gloo, so that a dead rank is an error here and not a wait inside NCCL
+            dist.reduce_scatter_tensor(self.gradient[self.shard], self.gradient)
+        return self.gradient[self.shard]
+
+    @torch.no_grad()
+    def step(self, lr: float) -> float | None:
+        """Returns the gradient's norm before clipping, or None if it was not finite and the step was skipped."""
+        gradient = self.reduced_gradient()
+        squares = torch.stack([part.dot(part) for part in gradient.split(2**22)])  # one long fp32 sum would drift
+        norm = math.sqrt(ranks.total(squares.double().sum().item()))
+        if math.isfinite(norm):
+            if norm > self.max_grad_norm:
+                gradient *= self.max_grad_norm / norm
+            self.adamw(gradient, lr)
+            self.share_weights()
+            self.updates, self.skips_in_a_row = self.updates + 1, 0
+        else:
+            self.skips_in_a_row += 1
+            ranks.say("The gradient is not finite, so this update is skipped.")
+            if self.skips_in_a_row >= MOST_SKIPS_IN_A_ROW:
+                raise UserError(f"{self.skips_in_a_row} gradients in a row were not finite; try a lower --lr")
+        self.gradient.zero_()
+        return norm if math.isfinite(norm) else None
+
+    def adamw(self, gradient: Tensor, lr: float) -> None:
+        master, mean, variance, gradients = (list(flat.split(2**28)) for flat in (*self.state.values(), gradient))
+        counts = [gradient.new_tensor(self.updates) for _ in master]
+        options = {"beta1": 0.9, "beta2": 0.95, "eps": 1e-8, "weight_decay": 0.0, "lr": lr}
+        adamw(master, gradients, mean, variance, [], counts, fused=True, amsgrad=False, maximize=False, **options)  # type: ignore[arg-type]
+
+    def share_weights(self) -> None:
+        self.weights[self.shard] = self.state["master"]
+        if dist.is_initialized():
+            dist.all_gather_into_tensor(self.weights, self.weights[self.shard])
+
+    # Saved state is keyed by parameter name and offset, so that any number of ranks can read it.
+
+    def pieces(self) -> Iterator[tuple[str, int, slice]]:
+        """For each parameter that reaches into this rank's slice: its name, the offset into it, and the place here."""
+        for name, span in self.spans.items():
+            start, stop = max(span.start, self.shard.start), min(span.stop, self.shard.stop)
+            if start < stop:
+                yield name, start - span.start, slice(start - self.shard.start, stop - self.shard.start)
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        tensors = {
+            f"{kind}:{name}:{offset}": flat[place]
+            for name, offset, place in self.pieces()
+            for kind, flat in self.state.items()
+        }
+        counts = {"updates": str(self.updates), "skips_in_a_row": str(self.skips_in_a_row)}
+        save_file(tensors, folder / f"rank-{ranks.rank()}.safetensors", counts)
+
+    def load(self, folder: Path) -> None:
+        wanted = {name: (offset, place) for name, offset, place in self.pieces()}
+        missing = len(self.state) * sum(place.stop - place.start for _, place in wanted.values())
+        for path in folder.glob("rank-*.safetensors"):
+            with safe_open(path, "pt") as file:
+                self.updates, self.skips_in_a_row = (int(file.metadata()[key]) for key in ("updates", "skips_in_a_row"))
+                for key in file.keys():  # noqa: SIM118
+                    kind, name, saved_offset = key.split(":")
+                    if name not in wanted:
+                        continue
+                    offset, place = wanted[name]
+                    saved, here, shift = file.get_slice(key), self.state[kind][place], int(saved_offset) - offset
+                    start, stop = max(shift, 0), min(shift + saved.get_shape()[0], len(here))
+                    if start < stop:
+                        here[start:stop] = saved[start - shift : stop - shift]
+                        missing -= stop - start
+        if missing:
+            raise UserError(f"{folder} does not hold the state of every weight that is being trained")

@@ -1,0 +1,148 @@
+"""One process per GPU, on torch.distributed. Every function also works in a lone process."""
+
+import logging
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from support import hardware
+from support.errors import ERROR_FILE, MEMORY_NOTE, UserError
+
+Item = TypeVar("Item")
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def count() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def say(message: str) -> None:
+    if rank() == 0:
+        print(message, flush=True)
+
+
+def share(items: Sequence[Item]) -> Sequence[Item]:
+    return items[rank() :: count()]
+
+
+@contextmanager
+def job(requested: int, at_most: int = sys.maxsize) -> Iterator[None]:
+    """Joins the torchrun job that this process belongs to, or starts one if there is work for several ranks."""
+    if "RANK" not in os.environ:
+        gpus = torch.cuda.device_count()
+        if 0 < gpus < requested:
+            raise UserError(f"setting ranks is {requested}, but only {gpus} GPUs are visible")
+        if (processes := min(requested or gpus, at_most)) > 1:
+            sys.exit(launch(processes))
+    hardware.set_up()
+    if "RANK" in os.environ:
+        # Python objects travel over gloo even beside NCCL: gloo notices a dead peer at once, where NCCL would wait.
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(hours=12))
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            threading.Thread(target=exit_with_parent, args=[os.getppid()], daemon=True).start()
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            advice = [note for note in getattr(error, "__notes__", []) if note.startswith(MEMORY_NOTE)]
+            raise UserError(advice[0] if advice else f"{MEMORY_NOTE}use more ranks or smaller models") from error
+        if "Connection closed by peer" in str(error) or "Connection reset by peer" in str(error):
+            raise UserError(f"rank {rank()} stops because another rank has died") from error
+        raise
+    if dist.is_initialized():
+        gather(None)
+        dist.destroy_process_group()
+
+
+def launch(processes: int) -> int:
+    """Runs this same command under torchrun, and reports the first failure once."""
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)
+    logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // processes)))
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")  # time to finish the step and save
+    with tempfile.NamedTemporaryFile("r", encoding="utf-8") as errors:
+        os.environ[ERROR_FILE] = errors.name
+        arguments = torchrun.parse_args(["--standalone", f"--nproc-per-node={processes}", sys.argv[0]])
+        arguments.training_script_args = sys.argv[1:]
+        try:
+            torchrun.run(arguments)
+        except SignalException as stop:
+            return 128 + stop.sigval
+        except ChildFailedError as failure:
+            failed, first = failure.get_first_failure()
+            cause = errors.readline().strip()
+            if first.exitcode < 0 or not cause or "another rank has died" in cause:
+                how = signal.Signals(-first.exitcode).name if first.exitcode < 0 else f"exit code {first.exitcode}"
+                cause = f"rank {failed} died ({how}), so the job has stopped. The same command continues it"
+            raise UserError(cause) from failure
+        finally:
+            del os.environ[ERROR_FILE]
+    return 0
+
+
+def exit_with_parent(parent: int) -> None:
+    """A killed torchrun leaves its ranks running, with the GPUs and the output folder held."""
+    while os.getppid() == parent:
+        time.sleep(0.1)
+    os._exit(1)
+
+
+def gather(value: Item) -> list[Item]:
+    """Every rank's value, on every rank."""
+    if not dist.is_initialized():
+        return [value]
+    values: list[Any] = [None] * count()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def together(work: Callable[[], Item]) -> list[Item]:
+    """Runs `work` on every rank. If it fails on one, all raise that error."""
+    try:
+        outcome: Item | Exception = work()
+    except (UserError, OSError) as error:
+        outcome = error
+    results = []
+    for result in gather(outcome):
+        if isinstance(result, Exception):
+            raise result
+        results.append(result)
+    return results
+
+
+def on_first(work: Callable[[], Item]) -> Item:
+    """Runs `work` on rank 0, and gives every rank its result or its error."""
+    results: list[Any] = together(lambda: work() if rank() == 0 else None)
+    return results[0]
+
+
+def total(value: float) -> float:
+    return sum(gather(value))
+
+
+def means(values: Mapping[str, torch.Tensor]) -> dict[str, float | None]:
+    """The mean of each tensor's elements over all ranks; None where there were none."""
+    parts = gather({name: (value.double().sum().item(), value.numel()) for name, value in values.items()})
+    result: dict[str, float | None] = {}
+    for name in dict.fromkeys(name for part in parts for name in part):
+        sums, sizes = zip(*(part[name] for part in parts if name in part))
+        result[name] = sum(sums) / sum(sizes) if sum(sizes) else None
+    return result

@@ -1,0 +1,113 @@
+"""The demo's data: drawn scenes of two coloured shapes and a word, with questions and reference captions."""
+
+import json
+import math
+import os
+import random
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageDraw, ImageFont
+
+from support.errors import UserError
+
+SPLITS = {"train": 512, "val": 64}
+SIZE = 384
+COLOURS = {
+    "red": "#e02020",
+    "blue": "#2040e0",
+    "green": "#10a030",
+    "yellow": "#ffe000",
+    "purple": "#8020c0",
+    "orange": "#ff8000",
+}
+BACKGROUNDS = {"white": "#ffffff", "black": "#000000", "gray": "#909090", "pink": "#ffc0d8"}
+SHAPES = ["circle", "square", "triangle", "star"]
+WORDS = ["CAT", "DOG", "SUN", "TREE", "FISH", "BOOK", "RAIN", "MILK", "DOOR", "BIRD", "SHIP", "CAKE"]
+
+
+def scene_file(split: str) -> Path:
+    """The JSONL file of a split, drawn at first use."""
+    if split not in SPLITS:
+        raise UserError(f"scenes:{split} does not exist; there are {', '.join('scenes:' + name for name in SPLITS)}")
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nano-caprl"
+    folder = cache / f"scenes-1-{split}"  # the number changes whenever the drawing does
+    if not folder.exists():
+        cache.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(dir=cache))
+        write_scenes(draft, SPLITS[split], split)
+        try:
+            draft.rename(folder)
+        except OSError:  # another rank was first
+            shutil.rmtree(draft)
+    return folder / "scenes.jsonl"
+
+
+def write_scenes(folder: Path, count: int, name: str) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    lines = []
+    for index in range(count):
+        image, row = draw_scene(random.Random(f"{name} {index}"))
+        image.save(folder / f"{index}.png", compress_level=1)
+        lines.append(json.dumps({"id": f"{name}-{index}", "image": f"{index}.png", **row}) + "\n")
+    (folder / "scenes.jsonl").write_text("".join(lines), encoding="utf-8")
+    return folder / "scenes.jsonl"
+
+
+def draw_scene(rng: random.Random) -> tuple[Image.Image, dict[str, Any]]:
+    background, word = rng.choice(list(BACKGROUNDS)), rng.choice(WORDS)
+    shapes, colours = rng.sample(SHAPES, 2), rng.sample(list(COLOURS), 2)
+    image = Image.new("RGB", (SIZE, SIZE), BACKGROUNDS[background])
+    pen = ImageDraw.Draw(image)
+    for shape, colour, x in zip(shapes, colours, (100, 284)):
+        centre = x + rng.randint(-15, 15), 140 + rng.randint(-35, 35)
+        pen.polygon(outline(shape, centre, rng.randint(58, 78)), COLOURS[colour])
+    ink = "white" if background == "black" else "black"
+    pen.text((SIZE // 2 + rng.randint(-60, 60), 315), word, ink, ImageFont.load_default(56), anchor="mm")
+
+    def question(text: str, answer: str, pool: Any) -> dict[str, Any]:
+        options = rng.sample([answer, *rng.sample([other for other in pool if other != answer], 3)], 4)
+        return {"question": text, "options": options, "answer": "ABCD"[options.index(answer)]}
+
+    asked = rng.randrange(2)
+    questions = [question(f"What color is the {shape}?", colour, COLOURS) for shape, colour in zip(shapes, colours)]
+    questions += [
+        question(f"What shape is {colours[asked]}?", shapes[asked], SHAPES),
+        question("What word is written?", word, WORDS),
+        question("What color is the background?", background, BACKGROUNDS),
+    ]
+    left, right = (f"{'an' if c == 'orange' else 'a'} {c} {shape}" for c, shape in zip(colours, shapes))
+    captions = [
+        f"{left.capitalize()} and {right} above the word {word} on a {background} background.",
+        f"The word {word} below {left} and {right}, on a {background} background.",
+        f"A {background} background with {left}, {right} and the word {word}.",
+    ]
+    return image, {"questions": questions, "captions": captions}
+
+
+def stated_facts(count: int) -> list[tuple[str, str, tuple[str, ...], int]]:
+    """A caption that states the answer, a question, its four options and the answer's index, which takes each turn."""
+    rng, facts = random.Random(0), []
+    for index in range(count):
+        fact, question, pool = rng.choice(
+            [
+                ("The car is {}.", "What color is the car?", list(COLOURS)),
+                ("The sign says {}.", "What does the sign say?", WORDS),
+                ("A child has drawn a {}.", "What has the child drawn?", SHAPES),
+            ]
+        )
+        options = tuple(rng.sample(pool, 4))
+        facts.append((f"A street on a sunny day. {fact.format(options[index % 4])}", question, options, index % 4))
+    return facts
+
+
+def outline(shape: str, centre: tuple[int, int], radius: int) -> list[tuple[float, float]]:
+    corners = {"circle": 90, "square": 4, "triangle": 3, "star": 10}[shape]
+    points = []
+    for corner in range(corners):
+        angle = 2 * math.pi * (corner + 0.5 * (shape == "square")) / corners
+        reach = radius * (0.42 if shape == "star" and corner % 2 else 1)
+        points.append((centre[0] + reach * math.sin(angle), centre[1] - reach * math.cos(angle)))
+    return points
