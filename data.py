@@ -18,8 +18,10 @@ from support.errors import UserError, run_main
 from support.formats import RawQuestion, Row, read_rows
 from support.images import ImageSource, image_as_text, locate_image
 from support.options import LETTERS, answer_index, protect_labels
+from support.records import paused_garbage_collection
+from support.scenes import scene_file
 
-MAX_OPTIONS = 25  # the reward takes one more letter for this option:
+MAX_OPTIONS = 25  # the last letter is for the reward's own "Can not answer", which replaces any stored one
 STORED_ABSTENTIONS = ("can not answer based on the caption", "cannot answer based on the caption", "can not answer")
 
 
@@ -43,13 +45,12 @@ class Example:
     labelled_by: str = ""  # the model that wrote the questions, if a model did
 
 
+@paused_garbage_collection()
 def load_examples(
     source: str, image_root: str = "", split: str = "", check_images: bool = True
 ) -> tuple[list[Example], Counter[str]]:
     """One example per image, in the source's order, and what was left out, by reason."""
     if source.startswith("scenes:"):
-        from support.scenes import scene_file
-
         source, image_root, split = str(scene_file(source.removeprefix("scenes:"))), "", ""
     root = os.path.abspath(image_root or (source if os.path.isdir(source) else os.path.dirname(source)))
     examples: dict[ImageSource, Example] = {}

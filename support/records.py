@@ -1,10 +1,12 @@
 """Text files to raw rows: JSON Lines, JSON and delimited tables, whatever their fields mean."""
 
 import csv
+import gc
 import json
 import os
 import re
 from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -25,6 +27,18 @@ class Record(NamedTuple):
 def field_name(written: str) -> str:
     """' Image Path', 'image-path' and 'imagePath' are all 'image_path'."""
     return re.sub(r"[\s_-]+|(?<=[a-z]{2})(?=[A-Z])", "_", str(written).strip()).lower()
+
+
+@contextmanager
+def paused_garbage_collection() -> Iterator[None]:
+    """Rows form no cycles, and searching millions of them for one makes loading grow faster than the file."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Lines:

@@ -16,6 +16,7 @@ IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".gif", ".
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 FILE_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet")
+BATCH_ROWS = 64
 HUB_ID = re.compile(r"(?P<owner>\w[\w.-]*)/[\w.-]+(:[\w.-]+)?")  # owner/name or owner/name:subset
 
 
@@ -34,7 +35,7 @@ def read_records(source: str, split: str) -> Iterator[Record]:
     if suffix in TABLE_SUFFIXES:
         return table_records(source, IMAGE_FIELDS)
     if suffix == ".parquet":
-        return _dataset_records(source, lambda datasets: datasets.Dataset.from_parquet(source, batch_size=64))
+        return _dataset_records(source, lambda datasets: _parquet(datasets, source))
     raise UserError(f"{source}: cannot read this kind of file. Give a folder or one of {', '.join(FILE_SUFFIXES)}")
 
 
@@ -44,6 +45,19 @@ def _folder_records(folder: str, split: str) -> Iterator[Record]:
     if sum(path.endswith(".parquet") for path in paths) > len(images):  # a downloaded hub data set
         return _dataset_records(folder, lambda datasets: _one_split(datasets, folder, "", split))
     return (Record(folder, {"image": path}) for path in images)
+
+
+def _parquet(datasets: Any, path: str) -> Any:
+    """Not `Dataset.from_parquet`: that holds a row group in memory, and a row group is often the whole file."""
+    from pyarrow import parquet
+
+    def rows(path: str, modified: float) -> Iterator[dict[str, Any]]:  # the arguments are the cache's key
+        for batch in parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False).iter_batches(BATCH_ROWS):
+            yield from batch.to_pylist()
+
+    features = datasets.Features.from_arrow_schema(parquet.read_schema(path).remove_metadata())
+    arguments = {"path": os.path.abspath(path), "modified": os.path.getmtime(path)}
+    return datasets.Dataset.from_generator(rows, features, gen_kwargs=arguments, writer_batch_size=BATCH_ROWS)
 
 
 def _one_split(datasets: Any, name: str, subset: str, split: str) -> Any:
@@ -63,7 +77,7 @@ def _dataset_records(source: str, load: Callable[[Any], Any]) -> Iterator[Record
         dataset = load(datasets).with_format("arrow")  # leaves images as bytes
     except Exception as error:  # from the network, the file system or Arrow
         raise UserError(f"cannot load the data set {source}: {error.__cause__ or error}") from error
-    rows = (row for batch in dataset.iter(batch_size=64) for row in batch.to_pylist())
+    rows = (row for batch in dataset.iter(BATCH_ROWS) for row in batch.to_pylist())
     for index, fields in enumerate(rows):
         yield Record(f"{source}, row {index + 1}", fields, partial(_row_at, dataset, index))
 
