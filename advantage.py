@@ -86,7 +86,13 @@ class Estimator:
     baseline: LearnedBaseline | None = None
 
     def __call__(
-        self, rewards: Tensor, rollout: Rollout, prompts: Sequence[Prefix], seeds: Sequence[int], score: Score, step: int
+        self,
+        rewards: Tensor,
+        rollout: Rollout,
+        prompts: Sequence[Prefix],
+        seeds: Sequence[int],
+        score: Score,
+        step: int,
     ) -> Tensor:
         """rewards [B, G] to advantages that broadcast to [B, G, T]."""
         match self.kind:

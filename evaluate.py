@@ -61,7 +61,9 @@ def write_captions(
     sampler: Sampler, examples: Sequence[Example], instruction: str, beams: int = 1, reply: str = ""
 ) -> Iterator[Record]:
     batches = chunks(examples, IMAGES_PER_BATCH)
-    for ready, unreadable in prefetched(lambda part: prepare_prompts(sampler.policy, part, instruction, reply), batches):
+    for ready, unreadable in prefetched(
+        lambda part: prepare_prompts(sampler.policy, part, instruction, reply), batches
+    ):
         prompts = [prompt for _, prompt in ready]
         rollout = sampler.beam_search(prompts, beams) if beams > 1 else sampler.greedy(prompts)
         for (example, _), [caption] in zip(ready, rollout.captions):
@@ -160,7 +162,9 @@ def main(settings: Settings) -> None:
     out, sources = Path(settings.out), benchmarks.by_name(settings.data)
     named, not_scored = {}, {}
     for name, source in sources.items():
-        named[name], not_scored[name] = load_examples(source, settings.image_root, settings.split, bool(settings.policy))
+        named[name], not_scored[name] = load_examples(
+            source, settings.image_root, settings.split, bool(settings.policy)
+        )
     others = benchmarks.read_scores(settings.compare) if settings.compare else None
     given = benchmarks.given_captions(settings.captions, named) if settings.captions else None
     for name in text_metrics.COCO_METRICS if settings.coco_metrics else ():
@@ -192,7 +196,9 @@ def main(settings: Settings) -> None:
             scores += [{"benchmark": name, **record} for record in records]
         if ranks.rank() == 0:
             files.write_lines(out / "scores.jsonl", scores)
-            files.write_json(out / "results.json", results.overall(summaries) | {"benchmarks": summaries, "settings": this_run})
+            files.write_json(
+                out / "results.json", results.overall(summaries) | {"benchmarks": summaries, "settings": this_run}
+            )
             print(results.table(summaries))
 
 

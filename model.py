@@ -31,6 +31,7 @@ from support.settings import ModelSettings
 
 # Families whose layers mix tokens by full attention and nothing else. Any other model runs unshared.
 SHARED_FAMILIES = {"qwen2_5_vl", "qwen3_vl", "idefics3", "smolvlm", "llama", "qwen2", "qwen3"}
+LOGITS_PER_CHUNK = 2**28 if torch.cuda.is_available() else 2**23
 
 
 @dataclass
@@ -136,7 +137,9 @@ class Model:
             return Prefix(inputs, torch.arange(len(common))[None]), branches
         first = self.prefix(image, texts[0], reply)
         end, per_token = len(first) - len(branches[0]), (1, len(first))
-        inputs = {name: value[:, :end] if value.shape[:2] == per_token else value for name, value in first.inputs.items()}
+        inputs = {
+            name: value[:, :end] if value.shape[:2] == per_token else value for name, value in first.inputs.items()
+        }
         return Prefix(inputs, first.positions[:, :end]), branches
 
     # The shared pass
@@ -236,7 +239,7 @@ class Model:
             return chosen_logprobs(self.logits(states), self.banned, temperature, targets)
 
         # [N, V] logits would outweigh all the other activations, so they are made in chunks, and again in backward.
-        rows = max(1, (2**28 if self.device.type == "cuda" else 2**23) // len(self.banned))
+        rows = max(1, LOGITS_PER_CHUNK // len(self.banned))
         chunks = zip(self.caption_states(prompts, tokens, mask).split(rows), tokens[mask].split(rows))
         return torch.cat([checkpoint(head, *chunk, use_reentrant=False) for chunk in chunks])
 
@@ -244,8 +247,8 @@ class Model:
 
     @torch.no_grad()
     @if_out_of_memory("lower --micro_batch_tokens")
-    def label_logits(self, forks: Sequence[Fork], labels: str, use_generate: bool = False) -> Tensor:
-        """[branches, labels]: the logit of each one-character label as the token that follows each branch."""
+    def label_logits(self, forks: Sequence[Fork], labels: Sequence[str], use_generate: bool = False) -> Tensor:
+        """[branches, labels]: the logit of each one-token label as the token that follows each branch."""
         tokens = torch.tensor(self.prompter.label_tokens(labels), device=self.device)  # [labels, spellings]
         pairs = [(index, member) for index, (_, branches) in enumerate(forks) for member in range(len(branches))]
         prefix_lengths = [len(prefix) for prefix, _ in forks]
@@ -309,7 +312,9 @@ class Model:
             output = self.hf.generate(**batch, **options, use_cache=True, return_dict_in_generate=True)
         finally:
             text._attn_implementation = ours
-        output.sequences = output.sequences[:, 1 if self.hf.config.is_encoder_decoder else batch["input_ids"].shape[1] :]
+        output.sequences = output.sequences[
+            :, 1 if self.hf.config.is_encoder_decoder else batch["input_ids"].shape[1] :
+        ]
         return output
 
 

@@ -209,7 +209,9 @@ class Reward:
         group_size = len(captions[0])
         scores = Scores(torch.zeros(len(examples), group_size, dtype=torch.float64))
         if self.scorer and needs_questions(self.weights):
-            choices = iter(self.scorer.choose([(c, e.questions) for e, group in zip(examples, captions) for c in group]))
+            choices = iter(
+                self.scorer.choose([(c, e.questions) for e, group in zip(examples, captions) for c in group])
+            )
             scores.sheets = [[answer_sheet(e.questions, next(choices)) for _ in range(group_size)] for e in examples]
             for kind in ("right", "not_covered", "wrong"):
                 scores.parts[kind] = torch.tensor(answer_shares(scores.sheets, kind), dtype=torch.float64)

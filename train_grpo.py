@@ -92,7 +92,9 @@ class Settings(CommonSettings):
 
     def __post_init__(self) -> None:
         if self.group_size < 2 and self.advantage in ("group", "leave_one_out"):
-            raise UserError(f"setting group_size must be at least 2, since advantage {self.advantage} compares captions")
+            raise UserError(
+                f"setting group_size must be at least 2, since advantage {self.advantage} compares captions"
+            )
         if needs_questions(parse_reward(self.reward)) and not self.scorer:
             raise UserError(f"setting scorer is empty, but the reward '{self.reward}' needs one")
         if self.length_limit <= self.length_free:
@@ -250,8 +252,15 @@ class Trainer:
                 )
             grad_norm = self.optimizer.step(lr)
 
-        metrics = ranks.means({name: torch.cat(parts) for name, parts in seen.items()} | {"cross_entropy": -old[rollout.forced]})
-        return metrics | {"kl": metrics.get("kl") if self.reference else None, "logprob_gap": gap, "grad_norm": grad_norm, "lr": lr}
+        metrics = ranks.means(
+            {name: torch.cat(parts) for name, parts in seen.items()} | {"cross_entropy": -old[rollout.forced]}
+        )
+        return metrics | {
+            "kl": metrics.get("kl") if self.reference else None,
+            "logprob_gap": gap,
+            "grad_norm": grad_norm,
+            "lr": lr,
+        }
 
     def evaluate(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         return evaluate_held_out(self.sampler, self.scorer, self.held_out, self.settings.instruction)

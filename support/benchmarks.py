@@ -41,7 +41,8 @@ def fingerprints(settings: Any, named: Named) -> Row:
     return {
         "the content of data": [files.fingerprint(examples) for examples in named.values()],
         "the date of the policy's weights": [path.stat().st_mtime for path in weights],
-        "the content of captions": settings.captions and hashlib.sha256(Path(settings.captions).read_bytes()).hexdigest(),
+        "the content of captions": settings.captions
+        and hashlib.sha256(Path(settings.captions).read_bytes()).hexdigest(),
     }
 
 
@@ -60,7 +61,9 @@ def given_captions(path: str, named: Named) -> dict[str, Row]:
                 found[full_id(named, name, example.id)] = {"caption": captions[key]}
     if not found:
         theirs, ours = next(iter(captions), None), next(iter(images_with_id))
-        raise UserError(f"{path} has a caption for none of the images: its ids are like {theirs!r}, the data's {ours!r}")
+        raise UserError(
+            f"{path} has a caption for none of the images: its ids are like {theirs!r}, the data's {ours!r}"
+        )
     return found
 
 

@@ -16,6 +16,7 @@ ON_GPU = torch.cuda.is_available()
 # A graph serves one shape, so on a GPU the shapes are rounded up to a few. Asking which rows have ended makes the
 # host wait for the device, so it is asked seldom.
 ROW_BUCKET, TOKEN_BUCKET, DROP_EVERY = (16, 256, 16) if ON_GPU else (1, 1, 1)
+KEEP_CACHES = ON_GPU
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -143,7 +144,7 @@ class Caches:
         self.kept: dict[tuple[int, ...], Cache] = {}
 
     def get(self, sizes: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Cache:
-        if not ON_GPU:
+        if not KEEP_CACHES:
             return Cache(sizes, dtype, device)
         sizes = (*sizes[:4], round_up(sizes[4], TOKEN_BUCKET), *sizes[5:])
         cache = self.kept.pop(sizes, None)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from PIL.Image import Image
@@ -69,7 +70,7 @@ class Prompter:
         common = os.path.commonprefix([prompt[:-1] for prompt in prompts])  # type: ignore[type-var]
         return list(common), [prompt[len(common) :] for prompt in prompts]
 
-    def label_tokens(self, labels: str) -> list[list[int]]:
+    def label_tokens(self, labels: Sequence[str]) -> list[list[int]]:
         """Per label, its token without and with a space before it: "A" and " A" are different tokens."""
         encode = self.tokenizer.encode
         tokens = [[encode(space + label, add_special_tokens=False)[-1] for space in ("", " ")] for label in labels]

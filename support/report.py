@@ -73,7 +73,9 @@ def write(
             page.append(f"<tr><td width=50%>{caption(member)}<td>{answers(member)}")
             page.append(f"<td>{member['reward']:.3f}<td>{member['advantage']:+.3f}")
         page.append("</table>")
-    page.append(f"<h2>Settings</h2><pre class=caption>{escape((out / 'config.yaml').read_text(encoding='utf-8'))}</pre>")
+    page.append(
+        f"<h2>Settings</h2><pre class=caption>{escape((out / 'config.yaml').read_text(encoding='utf-8'))}</pre>"
+    )
     files.write_text(out / "report.html", page)
 
 

@@ -33,7 +33,9 @@ def question_results(records: Sequence[Row], keep: Callable[[Row], bool] = lambd
     results = {"accuracy": accuracy, "interval": interval, "questions": len(answers)}
     if "score_without_caption" in answers[0]:
         results["accuracy_without_caption"] = fmean(answer["score_without_caption"] for answer in answers)
-    if verdicts := Counter(answer["verdict_if_free_to_pass"] for answer in answers if "verdict_if_free_to_pass" in answer):
+    if verdicts := Counter(
+        answer["verdict_if_free_to_pass"] for answer in answers if "verdict_if_free_to_pass" in answer
+    ):
         results |= {kind: verdicts[kind] / verdicts.total() for kind in ("right", "not_covered", "wrong")}
     return results
 
@@ -58,7 +60,9 @@ def summarise(records: Sequence[Row], references: dict[str, Sequence[str]], coco
         results["cider"] = fmean(metric.score(*pair) for pair in pairs)
         for name in text_metrics.COCO_METRICS if coco_metrics else ():
             results[name] = text_metrics.coco_metric(name, *zip(*pairs))[0]
-    if names := sorted({answer.get("category", "") for record in records for answer in record.get("answers", [])} - {""}):
+    if names := sorted(
+        {answer.get("category", "") for record in records for answer in record.get("answers", [])} - {""}
+    ):
         results["categories"] = {
             name: question_results(records, lambda answer, name=name: answer["category"] == name)  # type: ignore[misc]
             for name in names

@@ -52,7 +52,9 @@ class Run(ExitStack):
         if saved or final or files.read_lines(self.out / "metrics.jsonl"):  # else nothing was trained, or can be lost
             require_same(before["identity"], self.identity, self.out)
         if step < final < self.settings.steps:
-            raise UserError(f"{self.out} no longer has the checkpoint of step {final}; start from its final/ as --policy")
+            raise UserError(
+                f"{self.out} no longer has the checkpoint of step {final}; start from its final/ as --policy"
+            )
         return max(step, final), final >= max(step, self.settings.steps)
 
     def start(self, policy: Any, optimizers: Mapping[str, Optimizer]) -> None:
@@ -155,7 +157,9 @@ class Run(ExitStack):
             for before, after in report.before_and_after(files.read_lines(self.out / "samples.jsonl"))[:3]:
                 print(f"\n{before['id']}")
                 for label, sample in (("before", before), ("after", after)):
-                    print(textwrap.fill(sample["caption"], 110, initial_indent=f"  {label:8}", subsequent_indent=" " * 10))
+                    print(
+                        textwrap.fill(sample["caption"], 110, initial_indent=f"  {label:8}", subsequent_indent=" " * 10)
+                    )
             print(f"\nHeld out, before: {report.headline(self.evaluations[0])}")
             print(f"Held out, after:  {report.headline(self.evaluations[-1])}")
         ranks.say(f"The model is in {self.out / 'final'}, and the report is {self.out / 'report.html'}.")

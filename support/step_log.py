@@ -32,7 +32,9 @@ def describe(batch: Any, rollout: Any, scores: Any, advantages: Tensor, metrics:
         mean_advantages = advantages[image].sum(-1) / rollout.sampled[image].sum(-1).clamp(min=1)
         members = [
             {"caption": caption, "tokens": caption.tokens, "reward": reward, "advantage": advantage}
-            for caption, reward, advantage in zip(rollout.captions[image], rewards[image].tolist(), mean_advantages.tolist())
+            for caption, reward, advantage in zip(
+                rollout.captions[image], rewards[image].tolist(), mean_advantages.tolist()
+            )
         ]
         for member, sheet in zip(members, scores.sheets[image] if scores.sheets else []):
             member["answers"] = sheet

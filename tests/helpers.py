@@ -1,0 +1,131 @@
+"""Plain twins of the fast paths, and shorthands."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import load_file
+
+import train_grpo
+from model import Model
+from support import scenes
+from support.settings import ModelSettings, parse_settings
+
+ROOT = Path(__file__).resolve().parent.parent
+FAMILIES = ["qwen2_5_vl", "qwen3_vl", "idefics3"]
+INSTRUCTION = "Describe this image."
+
+
+def vowels(examples, captions):
+    """A user's reward that varies between random captions."""
+    return [[sum(map(caption.count, "aeiou")) / 5 + caption.tokens / 50 for caption in group] for group in captions]
+
+
+def noise_image(width, height, seed=0):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))
+
+
+IMAGES = [noise_image(150, 70, 1), noise_image(64, 170, 2)]  # different and not square, or Qwen's positions hide faults
+
+
+def write_data(folder, count, name="test"):
+    return str(scenes.write_scenes(Path(folder), count, name))
+
+
+def read_rows(path):
+    return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
+
+
+def write_rows(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return str(path)
+
+
+def load(folder, role="policy", **settings):
+    return Model(folder, role, ModelSettings(**{"precision": "fp32"} | settings))
+
+
+def prompts_for(policy, images=IMAGES):
+    return [policy.prefix(image, INSTRUCTION) for image in images]
+
+
+def random_captions(policy, lengths):
+    lengths = torch.tensor(lengths)
+    tokens = torch.randint(0, 300, (*lengths.shape, int(lengths.max())), generator=torch.Generator().manual_seed(0))
+    return tokens.to(policy.device), (torch.arange(tokens.shape[2]) < lengths[..., None]).to(policy.device)
+
+
+class Plain:
+    """The untouched Hugging Face model, one whole sequence at a time."""
+
+    def __init__(self, folder, dtype=torch.float32, device=None):
+        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        self.hf = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype).to(device)
+        self.processor = transformers.AutoProcessor.from_pretrained(folder)
+
+    def inputs(self, image, text=INSTRUCTION):
+        turn = {"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": text}]}
+        options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        return self.processor.apply_chat_template([turn], **options).to(self.hf.device)
+
+    def logits(self, image, caption):
+        inputs = self.inputs(image)
+        for name, more in {
+            "input_ids": caption,
+            "attention_mask": caption * 0 + 1,
+            "mm_token_type_ids": caption * 0,
+        }.items():
+            if name in inputs:
+                inputs[name] = torch.cat([inputs[name], more[None]], 1)
+        return self.hf(**inputs).logits[0, -len(caption) - 1 : -1].float()
+
+    def logprobs(self, images, tokens, mask, banned, temperature=1.0):
+        parts = []
+        for image, group, masks in zip(images, tokens, mask):
+            for caption in (caption[keep] for caption, keep in zip(group, masks) if keep.any()):
+                logits = (self.logits(image, caption) / temperature).masked_fill(banned, -torch.inf)
+                parts.append(logits.log_softmax(-1)[torch.arange(len(caption)), caption])
+        return torch.cat(parts)
+
+
+def gradient(model):
+    parts = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in model.parameters()]
+    return torch.cat([part.flatten() for part in parts]).float()
+
+
+def relative_error(ours, theirs):
+    return ((ours.double() - theirs.double()).norm() / theirs.double().norm()).item()
+
+
+def settings_from(flags):
+    return parse_settings(train_grpo.Settings, "", flags)
+
+
+def trainer_from(flags):
+    settings = settings_from(flags)
+    return train_grpo.Trainer(settings, *train_grpo.load_data(settings))
+
+
+def train(flags):
+    settings = settings_from(flags)
+    train_grpo.main(settings)
+    return Path(settings.out)
+
+
+def run(*arguments, **options):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **{"cwd": ROOT} | options)
+
+
+def weights(folder):
+    return load_file(Path(folder) / "model.safetensors")
+
+
+def same_weights(first, second):
+    first, second = weights(first), weights(second)
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)

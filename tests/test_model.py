@@ -1,0 +1,194 @@
+import pytest
+import torch
+import transformers
+from helpers import FAMILIES, IMAGES, Plain, gradient, load, noise_image, prompts_for, random_captions, relative_error
+
+from support import attention, batching, loading
+from support.errors import UserError
+
+LENGTHS = [[5, 1, 9], [0, 7, 3]]
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("family", [*FAMILIES, "llava", "qwen3_5"])
+def test_logprobs_and_gradients_equal_the_plain_computation(tiny, family, checkpointing):
+    policy, plain = load(tiny(family)), Plain(tiny(family))
+    policy.unfreeze(freeze_vision=False, checkpointing=checkpointing)
+    assert policy.shared == (family in FAMILIES)
+    tokens, mask = random_captions(policy, LENGTHS)
+    prompts = prompts_for(policy)
+    with torch.no_grad():  # as after sampling: features that are cached must not cut the tower's gradient
+        policy.logprobs(prompts, tokens, mask, 0.7)
+    ours, theirs = policy.logprobs(prompts, tokens, mask, 0.7), plain.logprobs(IMAGES, tokens, mask, policy.banned, 0.7)
+    assert relative_error(ours, theirs) < 1e-5
+    scale = torch.linspace(-1, 1, len(ours), device=ours.device)
+    (ours @ scale).backward()
+    (theirs @ scale).backward()
+    assert relative_error(gradient(policy.hf), gradient(plain.hf)) < 1e-5
+    assert gradient(policy.vision[0]).norm() > 0
+
+
+def test_an_unshared_model_says_so_in_one_line(tiny, capsys):
+    load(tiny("llava"))
+    assert [line for line in capsys.readouterr().out.splitlines() if "llava" in line and "slower" in line] != []
+
+
+def test_checkpointing_recomputes_and_so_stores_less(tiny):
+    def stored(checkpointing):
+        policy, sizes = load(tiny("qwen2_5_vl")), []
+        policy.unfreeze(freeze_vision=False, checkpointing=checkpointing)
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
+            policy.logprobs(prompts_for(policy), *random_captions(policy, LENGTHS), 1.0)
+        return sum(sizes)
+
+    assert stored(True) < stored(False) / 2
+
+
+def test_the_head_in_chunks_equals_the_head_at_once(tiny, monkeypatch):
+    policy = load(tiny("idefics3"))
+    arguments = prompts_for(policy), *random_captions(policy, LENGTHS), 1.0
+    whole = policy.logprobs(*arguments)
+    monkeypatch.setattr("model.LOGITS_PER_CHUNK", 4 * len(policy.banned))
+    assert relative_error(policy.logprobs(*arguments), whole) < 1e-6
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bf16_error_is_at_most_twice_that_of_plain_bf16(tiny, family):
+    def compute(model, logprobs):
+        logprobs.sum().backward()
+        return logprobs.detach(), gradient(model.hf)
+
+    policy = load(tiny(family), precision="bf16")
+    policy.unfreeze(freeze_vision=False)
+    assert policy.decoder.rotary_emb.inv_freq.dtype == torch.float32
+    tokens, mask = random_captions(policy, [[20, 9, 30], [14, 25, 3]])
+    ours = compute(policy, policy.logprobs(prompts_for(policy), tokens, mask, 1.0))
+    exact, rounded = (Plain(tiny(family), dtype) for dtype in (torch.float32, torch.bfloat16))
+    exact, rounded = (compute(plain, plain.logprobs(IMAGES, tokens, mask, policy.banned)) for plain in (exact, rounded))
+    for mine, theirs, truth in zip(ours, rounded, exact):
+        assert relative_error(mine, truth) <= 2 * relative_error(theirs, truth)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_image_cap_holds_and_is_saved(tiny, family, tmp_path):
+    def image_tokens(policy):
+        ids = policy.prefix(noise_image(900, 600), "Hi").inputs["input_ids"]
+        return int((ids == policy.hf.config.image_token_id).sum())
+
+    capped = load(tiny(family), max_image_tokens=12)
+    assert 4 <= image_tokens(capped) <= 12 < image_tokens(load(tiny(family)))
+    loading.save_pretrained(capped.hf, capped.prompter.processor, tmp_path)
+    assert image_tokens(load(str(tmp_path))) == image_tokens(capped)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "llava"])
+def test_text_that_spells_a_control_token_stays_text(tiny, family):
+    policy = load(tiny(family))
+    controls = policy.prompter.tokenizer.get_added_vocab()
+
+    def count_controls(ids):
+        return sum(token in controls.values() for token in ids)
+
+    hostile = "".join(controls) + " {{ 1 + 1 }}"
+    clean, ids = (policy.prefix(IMAGES[0], text).inputs["input_ids"][0].tolist() for text in ("Hi", hostile))
+    assert count_controls(ids) == count_controls(clean)
+    assert "{{ 1 + 1 }}" in policy.prompter.decode(ids)
+    assert count_controls(policy.prompter.encode_reply(hostile)) == 0
+
+
+@pytest.mark.parametrize("use_generate", [False, True])
+@pytest.mark.parametrize("family", [*FAMILIES, "llava"])
+def test_a_fork_of_an_image_equals_whole_prompts(tiny, family, use_generate):
+    vlm, plain = load(tiny(family), micro_batch_tokens=90), Plain(tiny(family))
+    texts = ["The car is red", "The cart is on a street", "The car"]
+    ours = vlm.label_logits([vlm.fork(image, texts) for image in IMAGES], "AB", use_generate)
+    logits = torch.stack([plain.hf(**plain.inputs(image, text)).logits[0, -1] for image in IMAGES for text in texts])
+    spellings = [[plain.processor.tokenizer.encode(text)[0] for text in (letter, f" {letter}")] for letter in "AB"]
+    assert spellings[0][0] != spellings[0][1]
+    assert relative_error(ours, logits[:, torch.tensor(spellings)].amax(-1).cpu()) < 1e-5
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("freeze_vision", [False, True])
+def test_the_reference_stays_as_the_policy_was(tiny, family, freeze_vision):
+    policy = load(tiny(family))
+    policy.unfreeze(freeze_vision, checkpointing=True)
+    reference, captions = policy.as_reference(), random_captions(policy, LENGTHS)
+    assert (reference.vision[0] is policy.vision[0]) == freeze_vision
+    before = policy.logprobs(prompts_for(policy), *captions, 1.0).detach()
+    for weight in policy.hf.parameters():
+        weight.data += 0.01 * weight.requires_grad
+    prompts = prompts_for(policy)
+    assert relative_error(policy.logprobs(prompts, *captions, 1.0), before) > 1e-3
+    assert torch.equal(reference.logprobs(prompts, *captions, 1.0), before)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_lora_trains_adapters_alone_and_saves_a_plain_model(tiny, family, tmp_path):
+    policy = load(tiny(family))
+    prompts, captions = prompts_for(policy), random_captions(policy, LENGTHS)
+    before = policy.logprobs(prompts, *captions, 1.0)
+    policy.unfreeze(freeze_vision=False, lora_rank=4)
+    reference = policy.as_reference()
+    trained = [name for name, weight in policy.hf.named_parameters() if weight.requires_grad]
+    for name in trained:
+        assert "lora_" in name
+        policy.hf.get_parameter(name).data.normal_(0, 0.05)
+    assert torch.equal(reference.logprobs(prompts, *captions, 1.0), before)
+    after = policy.logprobs(prompts, *captions, 1.0)
+    assert after.requires_grad
+    assert relative_error(after, before) > 1e-3
+    loading.save_pretrained(policy.hf, policy.prompter.processor, tmp_path)
+    assert relative_error(Plain(tmp_path).logprobs(IMAGES, *captions, policy.banned), after) < 1e-5
+
+
+def test_the_flash_call_gets_the_arguments_that_make_it_equal_the_loop(monkeypatch):
+    """The kernel needs a GPU. Here its documented behaviour stands in, with torch 2.11's signature."""
+
+    def documented(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale, window_size):
+        assert key.shape[1] == query.shape[1]
+        assert cu_seq_q.dtype == cu_seq_k.dtype == torch.int32
+        assert (max_q, max_k) == (cu_seq_q.diff().max(), cu_seq_k.diff().max())
+        outputs = []
+        for q0, q1, k0, k1 in zip(cu_seq_q, cu_seq_q[1:], cu_seq_k, cu_seq_k[1:]):
+            scores = torch.einsum("qhd,khd->hqk", query[q0:q1], key[k0:k1]) * scale
+            if window_size == (-1, 0):
+                scores = scores.masked_fill(torch.arange(k0 - k1, 0) > torch.arange(q0 - q1, 0)[:, None], -torch.inf)
+            outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), value[k0:k1]))
+        return torch.cat(outputs)
+
+    attend = attention.PackedAttention([5, 3], [[2, 0, 4], [3]], torch.device("cpu"))
+    query, key, value = torch.randn(1, 4, 17, 8), torch.randn(1, 2, 17, 8), torch.randn(1, 2, 17, 8)
+    looped = attend(query, key, value, 0.3)
+    monkeypatch.setattr(attention, "has_flash_kernel", lambda _: True)
+    monkeypatch.setattr(attention, "varlen_attn", documented)
+    assert relative_error(attend(query, key, value, 0.3), looped) < 1e-6
+
+
+def test_packing_takes_every_branch_once_within_the_budget():
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(200):
+        prefixes = torch.randint(1, 30, (4,), generator=generator).tolist()
+        branches = torch.randint(0, 20, (4, 5), generator=generator).tolist()
+        budget = int(torch.randint(1, 150, (), generator=generator))
+        passes = list(batching.pack(prefixes, branches, budget))
+        assert [pair for one in passes for pair in one] == [
+            (b, g) for b in range(4) for g in range(5) if branches[b][g]
+        ]
+        for one in passes:
+            tokens = sum(prefixes[b] for b in {b for b, _ in one}) + sum(branches[b][g] for b, g in one)
+            assert tokens <= budget or len(one) == 1
+        for b in range(4):
+            if prefixes[b] + sum(branches[b]) <= budget:
+                assert sum(any(index == b for index, _ in one) for one in passes) <= 1
+
+
+def test_a_model_of_the_wrong_kind_or_with_missing_weights_is_refused(tiny, tmp_path):
+    with pytest.raises(UserError, match="setting policy: .* image-text"):
+        load(tiny("qwen2"))
+    transformers.AutoModelForCausalLM.from_pretrained(tiny("qwen2")).save_pretrained(tmp_path)
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    config.num_hidden_layers, config.layer_types = 3, ["full_attention"] * 3
+    config.save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="setting scorer: .* lacks"):
+        load(str(tmp_path), "scorer")

@@ -1,0 +1,169 @@
+import json
+import shutil
+
+import pytest
+import torch
+from helpers import FAMILIES, IMAGES, Plain, load, prompts_for
+
+import model
+import rollout
+from rollout import FREE, Sampler
+from support import cache
+
+KINDS = ["fast", "generate"]
+
+
+def favour(policy, tokens, bonus):
+    head = policy.hf.lm_head
+    head.bias = torch.nn.Parameter(head.weight.new_zeros(head.out_features), requires_grad=False)
+    head.bias[tokens] = bonus
+    return policy
+
+
+def stopping_policy(folder, **settings):
+    """Its captions end at all lengths."""
+    policy = load(folder, **settings)
+    return favour(policy, policy.stop_tokens, 3.5)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "llava"])
+def test_greedy_and_beam_captions_equal_generates(tiny, family):
+    policy, plain = load(tiny(family)), Plain(tiny(family))
+    sampler, banned = Sampler(policy, 12), policy.banned.nonzero()[:, 0].tolist()
+    for beams, ours in {1: sampler.greedy(prompts_for(policy)), 3: sampler.beam_search(prompts_for(policy), 3)}.items():
+        for image, tokens, mask in zip(IMAGES, ours.tokens, ours.mask):
+            inputs = plain.inputs(image)
+            theirs = plain.hf.generate(**inputs, max_new_tokens=12, num_beams=beams, suppress_tokens=banned)
+            assert tokens[mask].tolist() == theirs[0, inputs["input_ids"].shape[1] :].tolist()
+
+
+@pytest.mark.parametrize("buckets", [(1, 1, 1), (4, 8, 3)], ids=["exact", "rounded as on a GPU"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_both_samplers_agree_with_each_other_and_the_trainer(tiny, family, buckets, monkeypatch):
+    for name, value in zip(("ROW_BUCKET", "TOKEN_BUCKET", "DROP_EVERY"), buckets):
+        monkeypatch.setattr(cache, name, value)
+    monkeypatch.setattr(cache, "KEEP_CACHES", buckets[0] > 1)
+    policy = stopping_policy(tiny(family))
+    prompts = prompts_for(policy)
+    Sampler(policy, 20).sample(prompts[::-1], 6, [8, 9])  # leaves its keys in a cache that is kept
+    fast, plain = (Sampler(policy, 20, 0.7, kind).sample(prompts, 6, [1, 2]) for kind in KINDS)
+    assert len(fast.mask.sum(-1).unique()) > 3
+    assert torch.equal(fast.tokens, plain.tokens)
+    assert torch.equal(fast.mask, plain.mask)
+    torch.testing.assert_close(fast.logprobs, plain.logprobs, atol=1e-4, rtol=0)
+    trainer = policy.logprobs(prompts, fast.tokens, fast.mask, 0.7)
+    torch.testing.assert_close(fast.logprobs[fast.mask], trainer, atol=1e-4, rtol=0)
+
+
+def test_bf16_decoding_on_packed_weights_follows_the_weights(tiny):
+    policy = load(tiny("qwen2_5_vl"), precision="bf16")
+    for _ in range(2):
+        prompts = prompts_for(policy)
+        sampled = Sampler(policy, 10).sample(prompts, 4, [1, 2])
+        trainer = policy.logprobs(prompts, sampled.tokens, sampled.mask, 1.0)
+        assert (sampled.logprobs[sampled.mask] - trainer).abs().mean() < 0.02
+        for weight in policy.decoder.parameters():
+            weight.data *= 1.2
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_frequencies_match_the_softmax_whatever_the_saved_generation_config(tiny, kind, tmp_path):
+    folder = shutil.copytree(tiny("idefics3"), tmp_path / "model")
+    narrow = {"do_sample": True, "temperature": 1e-6, "top_k": 1, "top_p": 0.001, "repetition_penalty": 5.0}
+    saved = json.loads((folder / "generation_config.json").read_text()) | narrow | {"suppress_tokens": [*range(100)]}
+    (folder / "generation_config.json").write_text(json.dumps(saved | {"_from_model_config": False}))
+    policy, draws = load(str(folder), max_image_tokens=4), 2000
+    sampled = Sampler(policy, 1, 0.7, kind).sample(prompts_for(policy, IMAGES[:1]), draws, [0])
+
+    plain = Plain(tiny("idefics3"))
+    plain.processor = policy.prompter.processor
+    logits = plain.logits(IMAGES[0], sampled.tokens[0, 0])[0].detach()
+    probs = (logits / 0.7).masked_fill(policy.banned, -torch.inf).softmax(-1)
+    frequencies = sampled.tokens.flatten().bincount(minlength=len(probs)) / draws
+    order = probs.argsort()
+    assert (frequencies - probs)[order].cumsum(0).abs().max() < 1.95 / draws**0.5  # Kolmogorov, p = 0.001
+    assert sampled.entropy[0, 0, 0].item() == pytest.approx(torch.special.entr(probs).sum().item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_image_tokens_and_ids_past_the_tokenizer_are_never_sampled(tiny, kind):
+    policy = load(tiny("qwen2_5_vl"))
+    forbidden = [policy.hf.config.image_token_id, policy.hf.config.video_token_id, len(policy.prompter.tokenizer) + 3]
+    prompts = prompts_for(favour(policy, forbidden, 50.0))
+    for sampled in (
+        Sampler(policy, 6, kind=kind).sample(prompts, 4, [1, 2]),
+        Sampler(policy, 6).beam_search(prompts, 2),
+    ):
+        assert not set(sampled.tokens.flatten().tolist()) & set(forbidden)
+        assert policy.logprobs(prompts, sampled.tokens, sampled.mask, 1.0).isfinite().all()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_mask_includes_either_stop_token_although_one_is_the_padding(tiny, kind):
+    policy = stopping_policy(tiny("qwen2_5_vl"))
+    assert policy.prompter.tokenizer.pad_token_id in policy.stop_tokens
+    sampled = Sampler(policy, 8, kind=kind).sample(prompts_for(policy), 12, [1, 2])
+    endings = set()
+    for tokens, mask, caption in zip(
+        sampled.tokens.flatten(0, 1), sampled.mask.flatten(0, 1), sum(sampled.captions, [])
+    ):
+        *body, last = tokens[mask].tolist()
+        assert not set(body) & set(policy.stop_tokens)
+        assert (caption.finished, caption.tokens) == (last in policy.stop_tokens, len(body) + 1)
+        assert caption.finished or caption.tokens == 8
+        endings.add(last if caption.finished else "truncated")
+    assert endings == {*policy.stop_tokens, "truncated"}
+
+
+def test_a_caption_depends_on_its_seed_and_not_on_its_batch(tiny):
+    policy = stopping_policy(tiny("qwen3_vl"))
+    prompts = prompts_for(policy)
+    whole = Sampler(policy, 10).sample(prompts, 5, [1, 2])
+    assert len(whole.tokens[0, :, 0].unique()) > 2
+    assert torch.equal(Sampler(policy, 10).sample(prompts[1:], 5, [2]).tokens[0], whole.tokens[1])
+    assert not torch.equal(Sampler(policy, 10).sample(prompts[1:], 5, [3]).tokens[0], whole.tokens[1])
+    for kind in KINDS:
+        for budget in (1, 80, 120):
+            assert torch.equal(Sampler(policy, 10, 1.0, kind, budget).sample(prompts, 5, [1, 2]).tokens, whole.tokens)
+
+
+def test_an_image_is_encoded_once_and_finished_rows_leave(tiny):
+    policy, encoded, rows = stopping_policy(tiny("qwen2_5_vl")), [], []
+    policy.vision[0].register_forward_hook(lambda *_: encoded.append(1))
+    policy.hf.lm_head.register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0])))
+    prompts = prompts_for(policy)
+    sampled = Sampler(policy, 40).sample(prompts, 24, [1, 2])
+    assert rows[0] == 48 > rows[-1]
+    assert sum(rows) == sampled.mask.sum() or torch.cuda.is_available()
+    Sampler(policy, 4).greedy(prompts)
+    assert len(encoded) == 2
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_forced_starts_come_from_the_references(tiny, kind):
+    policy = load(tiny("idefics3"))
+    sampler, references = Sampler(policy, 30, kind=kind), [["A red car.", "A star"], ["The sign says MILK."]]
+    whole = sampler.sample(prompts_for(policy), 2, [1, 2], sampler.reference_starts(references, 2, 30))
+    assert whole.captions == [["A red car.", "A star"], ["The sign says MILK."] * 2]
+    assert not whole.sampled.any()
+    assert all(caption.finished for group in whole.captions for caption in group)
+    mixed = sampler.sample(prompts_for(policy), 2, [1, 2], sampler.reference_starts(references, 2, 2))
+    assert torch.equal(mixed.tokens[..., :2], whole.tokens[..., :2])
+    assert mixed.forced.sum(-1).tolist() == [[2, 2], [2, 2]]
+    assert (sampler.reference_starts(references, 2, 0) == FREE).all()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_decode_step_traces_whole_and_once_for_all_layers(tiny, family, monkeypatch):
+    """What a GPU compiles has no graph break, and so no wait for the host."""
+    policy = stopping_policy(tiny(family))
+    prompts, graphs = prompts_for(policy), []
+    eager = Sampler(policy, 20).sample(prompts, 6, [1, 2])
+    torch.compiler.reset()
+    for name, value in {"ROW_BUCKET": 4, "TOKEN_BUCKET": 8, "DROP_EVERY": 2}.items():
+        monkeypatch.setattr(cache, name, value)
+    options = {"backend": lambda graph, _: graphs.append(graph) or graph, "fullgraph": True, "dynamic": True}
+    monkeypatch.setattr(model, "decode_layer", torch.compile(model.decode_layer.__wrapped__, **options))
+    monkeypatch.setattr(rollout, "choose", torch.compile(rollout.choose.__wrapped__, **options))
+    assert torch.equal(Sampler(policy, 20).sample(prompts, 6, [1, 2]).tokens, eager.tokens)
+    assert 2 <= len(graphs) <= 6
