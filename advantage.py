@@ -53,8 +53,8 @@ def leave_one_out(rewards: Tensor) -> Tensor:
 class LearnedBaseline:
     """A small network that predicts a token's return from the policy's state before that token."""
 
-    def __init__(self, policy: Model, warmup_steps: int, seed: int, lr: float = 1e-3) -> None:
-        self.policy, self.warmup_steps, self.lr = policy, warmup_steps, lr
+    def __init__(self, policy: Model, warmup_steps: int, seed: int) -> None:
+        self.policy, self.warmup_steps = policy, warmup_steps
         torch.manual_seed(seed)
         width = policy.state_size
         layers = nn.LayerNorm(width, elementwise_affine=False), nn.Linear(width, 64), nn.Tanh(), nn.Linear(64, 1)
@@ -72,7 +72,7 @@ class LearnedBaseline:
             error = (returns[mask] - self.network(states.float())[:, 0]) * rollout.sampled[mask]
             (error.square().sum() / tokens).backward()
             advantages[mask] = error.detach()
-        self.optimizer.step(self.lr)
+        self.optimizer.step(lr=1e-3)
         return advantages * (step >= self.warmup_steps)  # the policy waits until the baseline is of some use
 
 

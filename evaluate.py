@@ -51,7 +51,8 @@ def prepare_prompts(
     ready, unreadable = [], []
     for example in examples:
         try:
-            ready.append((example, policy.prefix(open_image(example.image), instruction, reply)))
+            prompt = policy.prefix(open_image(example.image), instruction, reply)
+            ready.append((example, policy.remember(example.image, prompt)))
         except UnreadableImage as error:
             unreadable.append((example, f"{example.id}: {error}"))
     return ready, unreadable

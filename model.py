@@ -10,7 +10,7 @@ Axes: B prefixes, G branches per prefix, T caption tokens, N packed tokens, H hi
 """
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,7 +22,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from support import attention, batching, kernels, loading, ranks
+from support import attention, batching, kernels, loading, ranks, t5
 from support.cache import Cache, Caches, LayerCache
 from support.errors import if_out_of_memory
 from support.hardware import compiled_on_gpu
@@ -38,7 +38,7 @@ LOGITS_PER_CHUNK = 2**28 if torch.cuda.is_available() else 2**23
 class Prefix:
     inputs: dict[str, Tensor]  # the processor's output: input_ids [1, P], and the pixels if there is an image
     positions: Tensor  # [3, P] for Qwen's time, height and width, otherwise [1, P]
-    features: dict[nn.Module, Tensor] = field(default_factory=dict)  # the encoded image, by tower; lives for one step
+    features: dict[nn.Module, Tensor] = field(default_factory=dict)  # the encoded image, by tower
 
     def __len__(self) -> int:
         return self.positions.shape[1]
@@ -72,6 +72,8 @@ class Model:
         self.adapters: Any = None
         self.switch: Callable[[], AbstractContextManager] = nullcontext
         self.caches = Caches()
+        self.known_images: dict[Hashable, dict[nn.Module, Tensor]] = {}
+        self.room_for_images = 0
 
         # An image token in a caption would break the next pass, and an id past the tokenizer's end has no text.
         self.banned = torch.arange(config.get_text_config().vocab_size) >= len(self.prompter.tokenizer)  # [V]
@@ -107,6 +109,8 @@ class Model:
             self.hf.requires_grad_(True)
             for module in self.vision:
                 module.requires_grad_(not freeze_vision)
+        if not any(map(trains, self.vision)):
+            self.room_for_images = 2**26 // ((self.prompter.max_image_tokens or 2**26) * self.state_size)
         if checkpointing:
             loading.checkpoint_layers(self.hf)
 
@@ -127,6 +131,12 @@ class Model:
         if self.shared and "image_grid_thw" in inputs:
             return Prefix(inputs, self.hf.model.get_rope_index(**inputs)[0][:, 0])
         return Prefix(inputs, torch.arange(inputs["input_ids"].shape[1])[None])
+
+    def remember(self, image: Hashable, prefix: Prefix) -> Prefix:
+        """A frozen tower need not encode an image again in a later epoch or evaluation, as far as there is room."""
+        if image in self.known_images or len(self.known_images) < self.room_for_images:
+            prefix.features = self.known_images.setdefault(image, prefix.features)
+        return prefix
 
     def fork(self, image: Image | None, texts: Sequence[str], reply: str = "") -> Fork:
         """Several prompts, as the tokens that they share and the rest of each."""
@@ -266,11 +276,10 @@ class Model:
                 (forks[index][0], [forks[index][1][member] for _, member in members])
                 for index, members in groupby(chosen, key=lambda pair: pair[0])
             ]
-            if use_generate:
-                logits = self.generate(part, max_new_tokens=1, output_logits=True).logits[0]
+            if t5.covers(self.hf.config) and not use_generate:
+                logits = t5.first_logits(self.hf, **self.batch(part, pad_left=False))
             elif padded:
-                start = torch.full((len(chosen), 1), self.hf.config.decoder_start_token_id, device=self.device)
-                logits = self.hf(**self.batch(part, False), decoder_input_ids=start, use_cache=False).logits[:, 0]
+                logits = self.generate(part, max_new_tokens=1, output_logits=True).logits[0]
             else:
                 last = torch.tensor([lengths[index][member] + 1 for index, member in chosen]).cumsum(0) - 1
                 logits = self.logits(self.states(part)[last])
@@ -324,7 +333,7 @@ def trains(module: nn.Module) -> bool:
 
 def log_softmax(logits: Tensor, banned: Tensor, temperature: float) -> Tensor:
     """The policy's distribution, [rows, V]. The sampler and the loss both get it here, so they cannot disagree."""
-    return (logits.float() / temperature).masked_fill_(banned, -torch.inf).log_softmax(-1)
+    return torch.where(banned, -torch.inf, 0.0).add(logits, alpha=1 / temperature).log_softmax(-1)  # in fp32
 
 
 @compiled_on_gpu

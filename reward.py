@@ -53,11 +53,11 @@ def draw_questions(example: Example, count: int, seed: int, cannot_answer: bool 
     return replace(example, questions=tuple(map(with_cannot_answer, drawn) if cannot_answer else drawn))
 
 
-def question_text(question: Question) -> str:
+def question_text(question: Question, ask_for_letter: bool = True) -> str:
     if not question.options:
-        return f"Question: {question.text}\nAnswer with a number or a few words."
-    options = "".join(f"{letter}. {option}\n" for letter, option in zip(LETTERS, question.options))
-    return f"Question: {question.text}\n{options}Answer with the letter."
+        return f"{question.text}\nAnswer with a number or a few words."
+    options = "".join(f"\n{letter}) {option}" for letter, option in zip(LETTERS, question.options))
+    return question.text + options + "\nAnswer with the letter." * ask_for_letter
 
 
 def likeliest_options(
@@ -92,9 +92,10 @@ class Scorer:
 
     def fork(self, caption: str, questions: Sequence[Question], room: int = 0) -> Fork:
         """The caption is the prefix and the questions branch from it. Only the caption is ever cut to fit."""
-        kept = caption
+        is_chat = bool(self.model.prompter.processor.chat_template)  # flan-t5 does as well without being told
+        kept, texts = caption, [question_text(question, ask_for_letter=is_chat) for question in questions]
         while True:
-            prefix, branches = self.model.fork(None, [f"Caption: {kept}\n\n{question_text(q)}" for q in questions])
+            prefix, branches = self.model.fork(None, [f"Caption: {kept}\n\n{text}" for text in texts])
             length = len(prefix) + max(map(len, branches))
             if length + room <= self.window or not kept:
                 return prefix, branches

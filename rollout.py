@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from model import Model, Prefix, log_softmax
-from support import kernels
+from support import cpu_kernels
 from support.errors import if_out_of_memory
 from support.hardware import compiled_on_gpu
 
@@ -86,11 +86,13 @@ class Sampler:
             forced[images, 0, : best.shape[1]] = best
         return self.run(prompts, torch.zeros(forced.shape), forced)
 
-    def reference_starts(self, references: Sequence[Sequence[str]], group_size: int, tokens: int) -> Tensor:
+    def reference_starts(
+        self, references: Sequence[Sequence[str]], group_size: int, seeds: Sequence[int], tokens: int
+    ) -> Tensor:
         """`forced` for captions that start with the first `tokens` tokens of their image's references, in turn."""
         forced = torch.full((len(references), group_size, self.max_new_tokens), FREE)
         for image, member in product(range(len(references) if tokens else 0), range(group_size)):
-            text = references[image][member % len(references[image])]
+            text = references[image][(seeds[image] + member) % len(references[image])]
             start = [*self.policy.prompter.encode_reply(text), self.policy.stop_tokens[0]]
             start = start[: min(tokens, self.max_new_tokens)]
             forced[image, member, : len(start)] = torch.tensor(start)
@@ -120,7 +122,7 @@ class Sampler:
         ended = torch.zeros_like(rows, dtype=torch.bool)
 
         cache, states = policy.prefill(prompts, len(uniform) // len(prompts), self.max_new_tokens)
-        with kernels.packed_weights(policy.decoder, policy.hf.lm_head):
+        with torch.inference_mode(), cpu_kernels.packed_weights(policy.decoder, policy.hf.lm_head):
             for t in range(self.max_new_tokens):
                 step = choose(policy.logits(states), policy.banned, self.temperature, uniform[rows, t], forced[rows, t])
                 steps[rows, t] = step

@@ -197,7 +197,8 @@ class Trainer:
 
         # 1. Sample. In CapRL nothing is forced; cross-entropy forces the whole caption, and MIXER its start.
         start = max(0, math.ceil(settings.forced_tokens - settings.forced_shrink * step))
-        forced = self.sampler.reference_starts([e.captions for e in batch.examples], settings.group_size, start)
+        references = [example.captions for example in batch.examples]
+        forced = self.sampler.reference_starts(references, settings.group_size, batch.seeds, start)
         rollout = self.sampler.sample(batch.prompts, settings.group_size, batch.seeds, forced)
         watch.lap("sample")
 

@@ -64,6 +64,11 @@ def qwen(family: str, true_size: bool) -> tuple[Any, Any]:
     vision |= {"out_hidden_size": text["hidden_size"], "initializer_range": 0.1}
     size = {"shortest_edge": 56 * 56, "longest_edge": 16_384 * 28 * 28}
     parts = {"tokenizer": tokenizer, "chat_template": TEMPLATE.replace("IMAGE", QWEN_IMAGE)}
+    if family == "qwen2_vl":
+        vision = {"depth": 2, "embed_dim": 32, "num_heads": 2, "hidden_size": text["hidden_size"]}
+        images, videos = hf.Qwen2VLImageProcessor(size=size), hf.Qwen2VLVideoProcessor()
+        processor = hf.Qwen2VLProcessor(image_processor=images, video_processor=videos, **parts)
+        return hf.Qwen2VLConfig(text_config=text, vision_config=vision, **shared), processor
     if family == "qwen2_5_vl":
         vision |= {"window_size": 56, "fullatt_block_indexes": [1]}
         if true_size:

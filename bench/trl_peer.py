@@ -32,7 +32,9 @@ def trl_trainer(
     loading.cap_image_tokens(processor, settings.max_image_tokens)
 
     size = settings.images_per_step
-    order = [index for step in range(settings.steps) for index in batch_indices(len(examples), step, size, settings.seed)]
+    order = [
+        index for step in range(settings.steps) for index in batch_indices(len(examples), step, size, settings.seed)
+    ]
     prompt = [{"role": "user", "content": settings.instruction}]
     dataset = Dataset.from_list([{"prompt": prompt, "image": open_image(examples[i].image), "index": i} for i in order])
     matched = {
@@ -54,7 +56,10 @@ def trl_trainer(
     quiet = {"report_to": "none", "save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
     fastest = {"gradient_checkpointing": False, "bf16": False, "optim": "adamw_torch_fused"}
     config = GRPOConfig(
-        settings.out, shuffle_dataset=False, use_cpu=not torch.cuda.is_available(), **matched | quiet | fastest | options
+        settings.out,
+        shuffle_dataset=False,
+        use_cpu=not torch.cuda.is_available(),
+        **matched | quiet | fastest | options,
     )
     return GRPOTrainer(model, reward, config, dataset, processing_class=processor)
 
@@ -66,7 +71,11 @@ def mcq_reward(settings: Settings, examples: list[Example]) -> Callable[..., lis
     def mcq(completions: list[Any], index: list[int], **_: Any) -> list[float]:
         texts = [Caption(completion[0]["content"].strip()) for completion in completions]
         drawn = [draw_questions(examples[i], settings.questions_per_caption, i) for i in index[::size]]
-        return reward(drawn, [texts[start : start + size] for start in range(0, len(texts), size)]).total.flatten().tolist()
+        return (
+            reward(drawn, [texts[start : start + size] for start in range(0, len(texts), size)])
+            .total.flatten()
+            .tolist()
+        )
 
     return mcq
 

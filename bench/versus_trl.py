@@ -41,7 +41,9 @@ def time_trl(settings: Settings, lengths: torch.Tensor | None, rows: int, option
     from bench import trl_peer
 
     examples, _ = load_data(settings)
-    trainer = trl_peer.trl_trainer(settings, examples, trl_peer.mcq_reward(settings, examples), rows, **json.loads(options))
+    trainer = trl_peer.trl_trainer(
+        settings, examples, trl_peer.mcq_reward(settings, examples), rows, **json.loads(options)
+    )
     if lengths is not None:
         trl_peer.end_captions_at(trainer, lengths)
     steps = []
@@ -90,7 +92,9 @@ def medians(runs: list[dict[str, Any]]) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
     parser.add_argument("workload", choices=["demo", "paper", "tiny"])
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--timed_steps", type=int, default=2, help="per round, after one that warms up")
@@ -118,7 +122,9 @@ def main() -> None:
         ours, theirs = medians(runs["ours"]), medians(runs["trl"])
         for name, figures in (("ours", ours), ("trl", theirs)):
             print(f"{name:5}", "  ".join(f"{key} {value:.2f}" for key, value in figures.items()))
-        print(f"{theirs['seconds'] / ours['seconds']:.1f}x TRL's speed, in {ours['peak_gb'] / theirs['peak_gb']:.2f} of its memory")
+        print(
+            f"{theirs['seconds'] / ours['seconds']:.1f}x TRL's speed, in {ours['peak_gb'] / theirs['peak_gb']:.2f} of its memory"
+        )
         if args.workload != "demo":
             floor.report(parse_settings(Settings, None, flags + extra), ours)
 

@@ -38,7 +38,9 @@ def attend_segments(
         bounds = queries.bounds, keys.bounds, max(queries.lengths), max(keys.lengths)
         output: Any = varlen_attn(query, key, value, *bounds, scale=scale, window_size=(-1, 0 if causal else -1))
         return output
-    outputs = []
+    dtype, outputs = query.dtype, []
+    if causal and query.is_cpu:  # a CPU's bf16 attention is slower than its fp32
+        query, key, value = query.float(), key.float(), value.float()
     for parts in zip(query.split(queries.lengths), key.split(keys.lengths), value.split(keys.lengths)):
         q, k, v = (part.transpose(0, 1)[None] for part in parts)  # [1, heads, tokens, D]
         extra = k.shape[2] - q.shape[2]
@@ -47,7 +49,7 @@ def attend_segments(
             q, k, v, mask, is_causal=causal and not extra, scale=scale, enable_gqa=True
         )
         outputs.append(output[0].transpose(0, 1))
-    return torch.cat(outputs)
+    return torch.cat(outputs).to(dtype)
 
 
 class PackedAttention:

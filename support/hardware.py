@@ -34,9 +34,10 @@ def set_up() -> None:
         torch.backends.cuda.enable_cudnn_sdp(False)  # reported to give NaN gradients under a mask (pytorch#196678)
     elif platform.libc_ver()[0] == "glibc":
         # glibc hands each large tensor back to the kernel, and faulting it in again costs more than the arithmetic.
-        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+        mallopt, fast_bins, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, 1, -1, -4
+        mallopt(fast_bins, 0)  # they would keep freed tensors from merging
         mallopt(mmap_max, 0)
-        mallopt(trim_threshold, 2**30)
+        mallopt(trim_threshold, 2**31 - 1)
 
 
 def compiled_on_gpu(function: Callable[..., Any]) -> Callable[..., Any]:

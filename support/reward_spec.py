@@ -19,7 +19,7 @@ BUILT_IN = ("mcq", "wrong", "length", "judge", "cider", *COCO_METRICS, "bcmr", "
 BCMR = {"bleu1": 0.5, "bleu2": 0.5, "bleu3": 1, "bleu4": 1, "cider": 1, "meteor": 5, "rouge": 2}
 TERM = re.compile(
     r"\s*(?P<sign>[+-]|^)\s*(?:(?P<weight>\d*\.?\d+(?:e-?\d+)?)\s*\*\s*)?"
-    r"(?P<name>\w+(?=\s*(?:\+|$|-\s*[\d.]+\s*\*)|\s+-)|.+?\.py:\w+)"
+    r"(?P<name>\w+(?=\s*(?:\+|$|-\s*[\d.e-]+\s*\*)|\s+-)|.+?\.py:\w+)"
 )
 
 

@@ -143,14 +143,14 @@ def test_an_image_is_encoded_once_and_finished_rows_leave(tiny):
 def test_forced_starts_come_from_the_references(tiny, kind):
     policy = load(tiny("idefics3"))
     sampler, references = Sampler(policy, 30, kind=kind), [["A red car.", "A star"], ["The sign says MILK."]]
-    whole = sampler.sample(prompts_for(policy), 2, [1, 2], sampler.reference_starts(references, 2, 30))
+    whole = sampler.sample(prompts_for(policy), 2, [1, 2], sampler.reference_starts(references, 2, [0, 0], 30))
     assert whole.captions == [["A red car.", "A star"], ["The sign says MILK."] * 2]
     assert not whole.sampled.any()
     assert all(caption.finished for group in whole.captions for caption in group)
-    mixed = sampler.sample(prompts_for(policy), 2, [1, 2], sampler.reference_starts(references, 2, 2))
+    mixed = sampler.sample(prompts_for(policy), 2, [1, 2], sampler.reference_starts(references, 2, [0, 0], 2))
     assert torch.equal(mixed.tokens[..., :2], whole.tokens[..., :2])
     assert mixed.forced.sum(-1).tolist() == [[2, 2], [2, 2]]
-    assert (sampler.reference_starts(references, 2, 0) == FREE).all()
+    assert (sampler.reference_starts(references, 2, [0, 0], 0) == FREE).all()
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,0 +1,51 @@
+"""The first token of flan-t5's reply, which is all that a multiple-choice question needs.
+
+With one decoder token, self-attention is the identity, and cross-attention need not project the encoder's states: the
+key projection can be applied to the query, and the value projection to the weighted sum.
+
+Axes: B prompts, L prompt tokens, H hidden size, A heads, D head size.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from support.cpu_kernels import linear
+
+
+def covers(config: Any) -> bool:
+    return config.model_type == "t5" and config.feed_forward_proj == "gated-gelu"
+
+
+def first_logits(model: Any, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+    """[B, L] prompts, padded on the right, to [B, vocabulary]."""
+    heads, (prompts, length) = model.config.num_heads, input_ids.shape
+    hidden = model.encoder.embed_tokens(input_ids)  # [B, L, H]
+    padding = torch.where(attention_mask.bool(), 0, -torch.inf).to(hidden)[:, None]  # [B, 1, L]
+    bias = model.encoder.block[0].layer[0].SelfAttention.compute_bias(length, length) + padding[:, None]
+    for own, feed_forward in (block.layer for block in model.encoder.block):
+        attention, normed = own.SelfAttention, own.layer_norm(hidden)
+        projections = attention.q, attention.k, attention.v
+        q, k, v = (linear(layer, normed).unflatten(2, (heads, -1)).transpose(1, 2) for layer in projections)
+        mixed = (q @ k.mT).add_(bias).softmax(-1) @ v  # [B, A, L, D]
+        hidden += linear(attention.o, mixed.transpose(1, 2).flatten(2))
+        hidden += gated(feed_forward, hidden)
+    encoded = model.encoder.final_layer_norm(hidden)
+
+    hidden = model.decoder.embed_tokens(input_ids.new_full([prompts], model.config.decoder_start_token_id))  # [B, H]
+    for own, cross, feed_forward in (block.layer for block in model.decoder.block):
+        hidden += own.SelfAttention.o(own.SelfAttention.v(own.layer_norm(hidden)))
+        attention = cross.EncDecAttention
+        to_key, to_value = (layer.weight.unflatten(0, (heads, -1)) for layer in (attention.k, attention.v))  # [A, D, H]
+        q = attention.q(cross.layer_norm(hidden)).unflatten(1, (heads, -1))
+        weights = (torch.einsum("bad,adh->bah", q, to_key) @ encoded.mT + padding).softmax(-1)  # [B, A, L]
+        hidden += attention.o(torch.einsum("bah,adh->bad", weights @ encoded, to_value).flatten(1))
+        hidden += gated(feed_forward, hidden)
+    scale = model.config.d_model**-0.5 if model.config.scale_decoder_outputs else 1
+    return model.lm_head(model.decoder.final_layer_norm(hidden) * scale)
+
+
+def gated(feed_forward: Any, hidden: Tensor) -> Tensor:
+    layers, normed = feed_forward.DenseReluDense, feed_forward.layer_norm(hidden)
+    return linear(layers.wo, linear(layers.wi_0, normed, gelu=True).mul_(linear(layers.wi_1, normed)))

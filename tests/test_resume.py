@@ -1,0 +1,103 @@
+import json
+import resource
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import Plain, read_rows, same_weights, train, write_data, write_rows
+
+from bench.kills import outcome, run_with_kills
+from support.errors import UserError
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="only the CPU's kernels are deterministic")
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_killed_run_ends_as_an_uninterrupted_one(flags, tmp_path, data, count):
+    arguments = flags(ranks=count, steps=10, save_every=2, eval_data=data, eval_every=5, kl_coef=0.1, precision="bf16")
+    run_with_kills(arguments, tmp_path / "whole", 0)
+    run_with_kills(arguments, tmp_path / "killed", 2)
+    assert outcome(tmp_path / "whole") == outcome(tmp_path / "killed")
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        {"lora_rank": 2},
+        {"advantage": "learned", "baseline_warmup": 1, "reward": "cider", "forced_tokens": 5, "forced_shrink": 1},
+        {"advantage": "greedy", "freeze_vision": True, "precision": "bf16"},
+    ],
+    ids=["lora", "mixer", "scst"],
+)
+def test_a_finished_run_says_so_and_takes_more_steps(flags, tmp_path, capsys, method):
+    whole = train(flags(**method, steps=4, out=tmp_path / "whole"))
+    out = train(flags(**method, steps=2, save_every=1))
+    train(flags(**method, steps=2))
+    assert "already finished" in capsys.readouterr().out
+    train(flags(**method, steps=4, save_every=1))
+    assert "Resuming" in capsys.readouterr().out
+    assert outcome(out)[0] == outcome(whole)[0]
+    assert [row["step"] for row in read_rows(out / "metrics.jsonl")] == [1, 2, 3, 4]
+    assert sorted(path.name for path in (out / "checkpoints").iterdir()) == ["step-000003", "step-000004"]
+    assert {path.suffix for path in out.glob("checkpoints/**/*.*")} <= {".safetensors", ".json", ".jinja"}
+    assert same_weights(out / "checkpoints/step-000004", out / "final")
+    assert Plain(out / "checkpoints/step-000003").hf.num_parameters() == Plain(out / "final").hf.num_parameters()
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_another_run_is_refused_by_name_and_nothing_is_touched(flags, tmp_path):
+    data = write_data(tmp_path / "data", 3)
+    out = train(flags(train_data=data))
+    before = contents(out)
+    with pytest.raises(UserError, match="lr was 0.001 and is now 0.5"):
+        train(flags(train_data=data, lr=0.5, steps=3))
+    rows = read_rows(data)
+    rows[2]["questions"][0]["question"] += "?"
+    with pytest.raises(UserError, match="the content of train_data was"):
+        train(flags(train_data=write_rows(data, rows), steps=3))
+    assert contents(out) == before
+
+    (foreign := tmp_path / "foreign").mkdir()
+    (foreign / "metrics.jsonl").write_text("theirs")
+    with pytest.raises(UserError, match="holds another run"):
+        train(flags(out=foreign))
+    assert contents(foreign) == {foreign / "metrics.jsonl": b"theirs"}
+
+
+def test_a_run_that_never_started_does_not_claim_its_folder(flags):
+    with pytest.raises(UserError, match="setting policy"):
+        train(flags(policy="/no/such/model"))
+    assert (train(flags()) / "final").is_dir()
+
+
+def test_a_full_disk_leaves_the_previous_checkpoint_usable(flags, tmp_path):
+    out = train(flags(steps=1, keep_checkpoints=1))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, limits[1]))  # room for the logs, not for the optimizer
+    try:
+        with pytest.raises(UserError, match="cannot save .*step-000002.* Earlier checkpoints are intact"):
+            train(flags(steps=2, keep_checkpoints=1))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path.name for path in (out / "checkpoints").iterdir()] == ["step-000001"]
+    assert outcome(train(flags(steps=2)))[0] == outcome(train(flags(out=tmp_path / "whole")))[0]
+
+
+def test_a_damaged_or_newer_checkpoint_is_named(flags):
+    out = train(flags())
+    manifest = Path(out / "checkpoints/step-000002/caprl.json")
+    saved = manifest.read_text()
+    manifest.write_text(json.dumps(json.loads(saved) | {"format_version": 99}))
+    with pytest.raises(UserError, match="format version 99"):
+        train(flags(steps=3))
+    manifest.write_text(saved)
+    (manifest.parent / "optimizer/rank-0.safetensors").write_bytes(b"junk")
+    with pytest.raises(UserError, match="step-000002 is damaged"):
+        train(flags(steps=3))
+    shutil.rmtree(out / "checkpoints")
+    with pytest.raises(UserError, match="no longer has the checkpoint"):
+        train(flags(steps=3))

@@ -1,0 +1,238 @@
+import random
+import shutil
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+from helpers import IMAGES, load, relative_error
+
+import reward
+from data import Example, Question, load_examples
+from reward import CANNOT_ANSWER, Reward, Scorer, draw_questions
+from rollout import Caption
+from support import cider, text_metrics
+from support.errors import UserError
+from support.reward_spec import parse_reward
+
+QUESTIONS = (
+    Question("What color is the car?", ("red", "blue", "green"), 0),
+    Question("What does the sign say?", ("CAT", "DOG"), 1),
+    Question("Which?", ("a", "b", "c", "d", "e"), 4),
+)
+EXAMPLE = Example("1", "unused.png", QUESTIONS, ("a red car",))
+CAPTIONS = ["A red car.", "", "The sign says\n\n", "A street on a sunny day with"]
+
+
+def caption(text, tokens=0, finished=True):
+    made = Caption(text)
+    made.tokens, made.finished = tokens, finished
+    return made
+
+
+class Oracle:
+    """A scorer that picks the option which the caption names, and otherwise the last."""
+
+    cut = frozenset()
+
+    def choose(self, readings):
+        return [
+            [
+                next((i for i, option in enumerate(q.options) if option in text.split()), len(q.options) - 1)
+                for q in asked
+            ]
+            for text, asked in readings
+        ]
+
+
+@pytest.mark.parametrize("use_generate", [False, True])
+@pytest.mark.parametrize("family", ["qwen2", "t5"])
+def test_shared_scoring_equals_one_question_at_a_time(tiny, family, use_generate):
+    scorer = Scorer(load(tiny(family), "scorer", micro_batch_tokens=200), use_generate)
+    loader = transformers.AutoModelForCausalLM if family == "qwen2" else transformers.AutoModelForSeq2SeqLM
+    model, tokenizer = loader.from_pretrained(tiny(family)), transformers.AutoTokenizer.from_pretrained(tiny(family))
+    letters = torch.tensor(
+        [[tokenizer.encode(space + letter, add_special_tokens=False)[-1] for space in ("", " ")] for letter in "ABCDE"]
+    )
+    plain = []
+    for text in CAPTIONS:
+        for question in QUESTIONS:
+            prompt = f"Caption: {text}\n\n{reward.question_text(question, family == 'qwen2')}"
+            if family == "qwen2":
+                turn = [{"role": "user", "content": prompt}]
+                inputs = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
+            else:
+                inputs = {
+                    **tokenizer(prompt, return_tensors="pt"),
+                    "decoder_input_ids": torch.tensor([[tokenizer.pad_token_id]]),
+                }
+            plain.append(model(**inputs).logits[0, -1, letters].amax(-1))
+    shared = scorer.model.label_logits([scorer.fork(text, QUESTIONS) for text in CAPTIONS], "ABCDE", use_generate)
+    assert relative_error(shared, torch.stack(plain)) < 1e-5
+    expected = [int(logits[: len(question.options)].argmax()) for logits, question in zip(plain, QUESTIONS * 4)]
+    assert [choice for row in scorer.choose([(text, QUESTIONS) for text in CAPTIONS]) for choice in row] == expected
+
+
+@pytest.mark.parametrize("family", ["qwen2", "t5"])
+def test_batched_open_answers_equal_single_ones(tiny, family):
+    scorer, asked = Scorer(load(tiny(family), "scorer")), (Question("How many?"), Question("What does the sign say?"))
+    together = scorer.write([(text, asked) for text in CAPTIONS], 5)
+    assert together == [[scorer.write([(text, (question,))], 5)[0][0] for question in asked] for text in CAPTIONS]
+
+
+def test_the_caption_is_run_once_and_identical_captions_are_scored_once(tiny):
+    scorer, tokens = Scorer(load(tiny("qwen2"), "scorer")), []
+    scorer.model.decoder.embed_tokens.register_forward_hook(lambda _, inputs, __: tokens.append(inputs[0].numel()))
+    long = "A street on a sunny day. " * 30
+    scorer.choose([(long, QUESTIONS)] * 4)
+    assert tokens[0] < 2 * len(scorer.model.prompter.encode([long])[0])
+    assert len(tokens) == 1
+
+
+@pytest.mark.parametrize("family", ["qwen2", "t5"])
+def test_a_long_caption_is_cut_and_counted_but_never_the_question(tiny, family):
+    scorer = Scorer(load(tiny(family), "scorer"))
+    scorer.window, long = 150, caption("A street on a sunny day. " * 100)
+    prefix, branches = scorer.fork(long, QUESTIONS)
+    for question, branch in zip(QUESTIONS, branches):
+        text = scorer.model.prompter.decode(prefix.inputs["input_ids"][0].tolist() + branch)
+        assert len(prefix) + len(branch) <= 150
+        assert "A street on" in text
+        assert reward.question_text(question, False) in text
+    assert Reward({"mcq": 1}, scorer)([EXAMPLE], [[long, caption("short")]]).parts["cut"].tolist() == [[True, False]]
+
+
+@pytest.mark.parametrize("family", ["qwen2", "t5"])
+def test_a_caption_cannot_end_the_scorers_turn(tiny, family):
+    scorer = Scorer(load(tiny(family), "scorer"))
+    controls = scorer.model.prompter.tokenizer.get_added_vocab()
+
+    def control_tokens(text):
+        prefix, [branch] = scorer.fork(text, [Question(text, (text, "b"), 0)])
+        return [token for token in prefix.inputs["input_ids"][0].tolist() + branch if token in controls.values()]
+
+    assert control_tokens(" ".join(controls)) == control_tokens("hello")
+
+
+def test_a_scorer_that_cannot_read_is_refused(tiny):
+    scorer = Scorer(load(tiny("qwen2"), "scorer"))
+    with pytest.raises(UserError, match=r"setting scorer: .* would train on noise"):
+        scorer.require_reading()
+    scorer.choose = lambda readings: Oracle().choose([(text.rstrip("."), asked) for text, asked in readings])
+    assert scorer.require_reading() == 1
+
+
+def test_questions_are_drawn_without_replacement_and_shuffled_with_their_answers():
+    right = {question.text: question.options[question.answer] for question in QUESTIONS}
+    places = set()
+    for seed in range(30):
+        for count, expected in {0: [1, 1, 1], 2: [1, 1], 7: [2, 2, 3]}.items():
+            drawn = draw_questions(EXAMPLE, count, seed, cannot_answer=True).questions
+            assert sorted(Counter(question.text for question in drawn).values()) == expected
+            assert all(q.options[q.answer] == right[q.text] and q.options[-1] == CANNOT_ANSWER for q in drawn)
+            places |= {question.answer for question in drawn if question.text == "Which?"}
+    assert places == set(range(5))
+    assert draw_questions(EXAMPLE, 2, 5) == draw_questions(EXAMPLE, 2, 5)
+
+
+def test_a_weighted_sum_with_right_not_covered_and_wrong():
+    captions = [[caption("red DOG e", 10), caption("red CAT", 15), caption("nothing", 30)]]
+    summed = Reward(parse_reward("mcq + 0.2*length - 0.5*wrong"), Oracle(), length_free=10, length_limit=20)
+    scores = summed([draw_questions(EXAMPLE, 0, 0, cannot_answer=True)], captions)
+    assert scores.parts["not_covered"][0].tolist() == pytest.approx([0, 1 / 3, 1])
+    assert scores.total[0].tolist() == pytest.approx([1.2, 1 / 3 + 0.1 - 0.5 / 3, 0])
+
+
+def test_the_reward_setting_as_people_write_it(tmp_path):
+    (file := tmp_path / "my rewards-v2.py").write_text("def mine(examples, captions): ...")
+    assert parse_reward("mcq+.2*length-1e-1 * wrong") == {"mcq": 1, "length": 0.2, "wrong": -0.1}
+    assert parse_reward(f"mcq - wrong + 2*{file}:mine") == {"mcq": 1, "wrong": -1, f"{file}:mine": 2}
+    assert parse_reward("none") == {}
+    for spec in ("", "mqc", "mcq +", "mcq length", "missing.py:f", f"{file}:absent"):
+        with pytest.raises(UserError, match="setting reward"):
+            parse_reward(spec)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("1 / 0", "ZeroDivisionError.*line 1"),
+        ("[[0, float('nan')]]", "NaN.* image 1"),
+        ("[0, 1]", "shape"),
+        ("None", "failed"),
+    ],
+)
+def test_a_failing_reward_stops_the_run(tmp_path, body, message):
+    (file := tmp_path / "mine.py").write_text(f"def mine(examples, captions): return {body}")
+    with pytest.raises(UserError, match=message):
+        Reward(parse_reward(f"{file}:mine"))([EXAMPLE], [[caption("a"), caption("b")]])
+
+
+def test_the_judge_gives_its_expected_score_and_sees_each_image_once(tiny, tmp_path):
+    judge, encoded = load(tiny("qwen2_5_vl"), "judge"), []
+    judge.vision[0].register_forward_hook(lambda *_: encoded.append(1))
+    IMAGES[0].save(tmp_path / "a.png")
+    example, texts = load_examples(str(tmp_path))[0][0], [*CAPTIONS, CAPTIONS[0]]
+    ours = reward.judge_reward(judge, "{caption}: {rate} it", [example], [texts])
+    assert len(encoded) == 1
+    for text, value in zip(texts, ours[0]):
+        logits = judge.label_logits([judge.fork(IMAGES[0], [f"{text}: {{rate}} it"], "Score: ")], "12345", True)
+        assert value.item() == pytest.approx((logits[0].softmax(0) @ torch.arange(5.0)).item() / 4, abs=1e-5)
+
+
+def random_references(images):
+    rng, vocabulary = random.Random(0), "a the cat dog sits runs on in red big mat park".split()
+    return [
+        [" ".join(rng.choices(vocabulary, k=rng.randint(1, 12))) for _ in range(rng.randint(2, 6))]
+        for _ in range(images)
+    ]
+
+
+def test_cider_equals_pycocoevalcap():
+    from pycocoevalcap.cider.cider import Cider
+
+    captions, references = zip(*((group[0], group[1:]) for group in random_references(60)))
+    captions = ["", *captions[1:]]
+    _, theirs = Cider().compute_score(dict(enumerate(references)), {i: [text] for i, text in enumerate(captions)})
+    ours = cider.Cider(references, count_end=False)
+    assert list(map(ours.score, captions, references)) == pytest.approx(theirs.tolist(), abs=1e-6)
+
+
+def test_as_a_reward_cider_counts_the_end_as_a_word_unless_the_caption_was_cut_off():
+    references = random_references(20)
+    spelt = [[f"{text} fin" for text in group] for group in references]
+    with_end, plain = cider.Cider(references, count_end=True), cider.Cider(spelt, count_end=False)
+    for group, spelt_group in zip(references, spelt):
+        captions = [[caption(group[0]), caption(group[0], finished=False)]]
+        [scores] = reward.cider_reward(with_end, [Example("1", "", (), tuple(group))], captions)
+        assert scores == pytest.approx([plain.score(spelt_group[0], spelt_group), plain.score(group[0], spelt_group)])
+
+
+@pytest.mark.skipif(not shutil.which("java"), reason="METEOR needs Java")
+def test_bcmr_is_the_papers_sum():
+    example = Example("1", "", (), ("a cat sits on the red mat",))
+    metric = cider.Cider([example.captions, ["a dog"]], count_end=True)
+    scores = Reward(parse_reward("bcmr"), cider=metric)(
+        [example], [[caption("A cat sits on the red mat."), caption("")]]
+    )
+    assert scores.total[0].tolist() == pytest.approx([0.5 + 0.5 + 1 + 1 + 10 + 5 + 2, 0], abs=1e-4)
+
+
+def test_meteor_says_that_it_needs_java(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(UserError, match="needs Java"):
+        text_metrics.coco_scorer.__wrapped__("meteor")
+
+
+def test_the_rules_for_open_answers_and_endings():
+    relaxed, anls = text_metrics.relaxed_accuracy, text_metrics.anls
+    assert [relaxed(given, ["100"]) for given in ("104.9", "106", "1", "10000%", "hundred")] == [1, 0, 0, 1, 0]
+    assert [relaxed("0.0", ["0"]), relaxed("0", ["0"]), relaxed(" Yes", ["no", "yes"]), relaxed("nan", ["NaN"])] == [
+        0,
+        1,
+        1,
+        1,
+    ]
+    assert [anls("Kitten", ["sitten", "x"]), anls("ab", ["ax"]), anls("abc", ["axx"])] == pytest.approx([5 / 6, 0.5, 0])
+    assert [text_metrics.has_bad_ending(text) for text in ("a man with a.", "a man", "")] == [True, False, False]
+    assert [text_metrics.repetition("a b c d a b c d"), text_metrics.repetition("a b")] == pytest.approx([1 / 5, 0])
