@@ -4,7 +4,7 @@
     python curate.py generate --data images.jsonl    --out questions.jsonl  a VLM writes questions
     python curate.py filter   --data questions.jsonl --out train.jsonl      keep those that need the image
 
-A stage continues after a kill, and leaves what it dropped in NAME.dropped.jsonl. `curate.py STAGE --help` has its settings.
+A stage continues after a kill, and leaves what it dropped in NAME.dropped.jsonl. For its settings: STAGE --help.
 """
 
 import random
@@ -33,7 +33,7 @@ from support.settings import CommonSettings, identity, parse_settings, setting
 
 IMAGES_PER_BATCH = 16
 SAFETY_PROMPT = "Does this image show graphic violence, gore, nudity or sexual content? Answer Yes or No."
-QUESTION_PROMPT = """Write {count} multiple-choice questions about this image. Each must need the image to be answered, \
+QUESTION_PROMPT = """Write {count} multiple-choice questions about this image. Each must need the image, \
 and have four options of which exactly one is right. Use this layout for each:
 
 Question: ...
@@ -103,7 +103,7 @@ def collect(settings: Collect, examples: list[Example], journal: Journal) -> Ite
     vlm = Model(settings.model, "model", settings) if settings.model and pending else None
     embedder = image_checks.Embedder(settings.embedder)
 
-    def examine(_: list[Example], images: list[Image]) -> list[Finding]:
+    def examine(batch: list[Example], images: list[Image]) -> list[Finding]:
         findings: list[Finding] = [{"size": image.size, "detail": image_checks.detail(image)} for image in images]
         for finding in findings:
             if min(finding["size"]) < settings.min_side:
@@ -121,7 +121,7 @@ def collect(settings: Collect, examples: list[Example], journal: Journal) -> Ite
         return findings
 
     journal.record(in_batches(pending, examine), len(pending), "collecting")
-    held_out_signatures = {}
+    held_out_signatures: dict[str, str] = {}
     for batch in chunks(ranks.share(list(held_out)), IMAGES_PER_BATCH):
         held_out_signatures |= dict(zip(batch, embedder.signatures([open_image(held_out[key].image) for key in batch])))
     theirs = {key: signature for part in ranks.gather(held_out_signatures) for key, signature in part.items()}
@@ -259,7 +259,7 @@ def balanced_shuffles(question: Question, count: int, seed: int) -> list[Questio
 
 
 def two_sided_accuracy(vlm: Model, settings: Filter, examples: list[Example], images: list[Image]) -> list[Finding]:
-    """Each question's accuracy with and without the image. An image is one prefix for all its questions and shuffles."""
+    """Each question's accuracy with and without the image, which is one prefix for all its questions and shuffles."""
     asked = [
         [
             order

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from support import attention, batching, kernels, loading, ranks, t5
-from support.cache import Cache, Caches, LayerCache
+from support.cache import Cache, Caches, LayerCache, Sizes
 from support.errors import if_out_of_memory
 from support.hardware import compiled_on_gpu
 from support.prompts import Prompter
@@ -31,7 +31,7 @@ from support.settings import ModelSettings
 
 # Families whose layers mix tokens by full attention and nothing else. Any other model runs unshared.
 SHARED_FAMILIES = {"qwen2_5_vl", "qwen3_vl", "idefics3", "smolvlm", "llama", "qwen2", "qwen3"}
-LOGITS_PER_CHUNK = 2**28 if torch.cuda.is_available() else 2**23
+LOGITS_PER_CHUNK = 2**27 if torch.cuda.is_available() else 2**23
 
 
 @dataclass
@@ -270,7 +270,7 @@ class Model:
         else:
             passes = list(batching.pack(prefix_lengths, lengths, self.micro_batch_tokens, self.shared))
 
-        results = {}
+        results: dict[tuple[int, int], Tensor] = {}
         for chosen in passes:
             part = [
                 (forks[index][0], [forks[index][1][member] for _, member in members])
@@ -292,7 +292,7 @@ class Model:
         """Runs each prompt once. Returns the cache, and the state [B * G, H] that gives each row's first token."""
         lengths, layers, first = [len(prompt) for prompt in prompts], self.decoder.layers, self.decoder.layers[0]
         heads, head_size = self.decoder.config.num_key_value_heads, first.self_attn.head_dim
-        sizes = len(layers), len(prompts), group_size, heads, max(lengths), max_new_tokens, head_size
+        sizes = Sizes(len(layers), heads, head_size, len(prompts), group_size, max(lengths), max_new_tokens)
         cache = self.caches.get(sizes, self.hf.dtype, self.device)
         cache.start(lengths, [prompt.next_position for prompt in prompts])
         states = []

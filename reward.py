@@ -117,7 +117,7 @@ class Scorer:
         self.cut = set()
         forks = [self.fork(caption, asked, room=max_new_tokens) for caption, asked in readings if asked]
         rows = [(prefix, [branch]) for prefix, branches in forks for branch in branches]
-        texts = {}
+        texts: dict[int, str] = {}
         lengths = [len(prefix) + len(branch) for prefix, [branch] in rows]
         for batch in batching.by_length(lengths, self.model.micro_batch_tokens):
             replies = self.model.generate([rows[row] for row in batch], max_new_tokens=max_new_tokens).sequences
@@ -134,7 +134,7 @@ class Scorer:
         accuracy, needed = sum(right) / len(right), (1 / 4 + 1) / 2
         if accuracy < needed:
             raise UserError(
-                f"setting scorer: {self.model.name} gets {accuracy:.2f} of questions right from captions that state the "
+                f"setting scorer: {self.model.name} gets {accuracy:.2f} right from captions that state the "
                 f"answer (chance is 0.25, and {needed} is needed), so the run would train on noise. Use a stronger one"
             )
         return accuracy

@@ -27,6 +27,7 @@ from model import Model, Prefix
 from reward import JUDGE_PROMPT, Reward, Scorer, draw_questions
 from rollout import Rollout, Sampler
 from support import ranks, step_log
+from support.agreement import require_agreement
 from support.batching import derive_seed, prefetched
 from support.cider import Cider
 from support.errors import UserError, if_out_of_memory, run_main
@@ -35,8 +36,6 @@ from support.optimizer import Optimizer
 from support.reward_spec import needs_questions, needs_references, parse_reward
 from support.run import Run
 from support.settings import CommonSettings, parse_settings, setting
-
-MAX_LOGPROB_GAP = 0.15  # docs/training.md has the healthy and faulty runs on either side of this
 
 
 @dataclass(kw_only=True)
@@ -176,7 +175,7 @@ class Trainer:
         )
 
     def batch(self, step: int) -> Batch:
-        """This rank's images. Their questions and seeds depend only on the seed, the step and the place in the batch."""
+        """This rank's images. Their questions and seeds depend only on the seed, the step and their place in it."""
         settings, batch = self.settings, Batch([], [], [], [])
         indices = batch_indices(len(self.train), step, settings.images_per_step, settings.seed)
         for place, index in ranks.share(list(enumerate(indices))):
@@ -228,7 +227,7 @@ class Trainer:
         micro_batches = list(self.policy.micro_batches(prompts, rollout.mask & has_gradient))
 
         old, reference = torch.zeros_like(advantages), torch.zeros_like(advantages)  # [B, G, T] log-probabilities
-        seen = defaultdict(list)
+        seen = defaultdict(list)  # for the logs
         for update in range(settings.updates_per_rollout):
             for mask in micro_batches:
                 if update == 0 and self.reference:
@@ -241,27 +240,15 @@ class Trainer:
                 loss, kl, clipped = token_losses(logprobs, old[mask], anchor, advantages[mask], forced, settings)
                 (loss * weights[mask]).sum().backward()
                 seen["loss"].append(loss.detach())
-                seen["kl"].append(kl.detach()[~forced])
+                seen["cross_entropy"].append(-logprobs.detach()[forced])
+                seen["kl"].append(kl.detach()[~forced & (self.reference is not None)])
                 seen["clip_fraction"].append(clipped[~forced])
 
-            compared = rollout.sampled & has_gradient
-            gap = ranks.means({"gap": (old - rollout.logprobs)[compared].abs()})["gap"]
-            if gap and gap > MAX_LOGPROB_GAP:
-                raise UserError(
-                    f"the sampler's and the trainer's log-probabilities differ by {gap:.2f} on average, far beyond "
-                    f"rounding ({MAX_LOGPROB_GAP} is the limit), so a fast path is wrong. Try --sampler generate"
-                )
+            gap = require_agreement((old - rollout.logprobs)[rollout.sampled & has_gradient], settings.temperature)
             grad_norm = self.optimizer.step(lr)
 
-        metrics = ranks.means(
-            {name: torch.cat(parts) for name, parts in seen.items()} | {"cross_entropy": -old[rollout.forced]}
-        )
-        return metrics | {
-            "kl": metrics.get("kl") if self.reference else None,
-            "logprob_gap": gap,
-            "grad_norm": grad_norm,
-            "lr": lr,
-        }
+        means = ranks.means({name: torch.cat(parts) for name, parts in seen.items()})
+        return means | {"logprob_gap": gap, "grad_norm": grad_norm, "lr": lr}
 
     def evaluate(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         return evaluate_held_out(self.sampler, self.scorer, self.held_out, self.settings.instruction)

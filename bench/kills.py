@@ -87,9 +87,7 @@ def main() -> None:
         run_with_kills(flags, folder / "whole", 0)
         torn = run_with_kills(flags, folder / "killed", args.kills)
         same = outcome(folder / "whole") == outcome(folder / "killed")
-        print(
-            f"{args.kills} kills, {torn} with a save half-written: weights and logs are {'identical' if same else 'DIFFERENT'}"
-        )
+        print(f"{args.kills} kills, {torn} of them during a save. Weights and logs are identical: {same}")
         sys.exit(not same)
 
 

@@ -22,7 +22,7 @@ LOSS_TYPES = {"caption": "grpo", "token": "dapo", "constant": "dr_grpo"}
 def trl_trainer(
     settings: Settings, examples: list[Example], reward: Callable[..., list[float]], rows: int, **options: Any
 ) -> GRPOTrainer:
-    """`rows` captions go through the model at once. Weights are bf16 where ours compute in it: TRL's fastest setting."""
+    """`rows` captions go through the model at once. Its weights are bf16 where ours are, which is fastest."""
     dtype = hardware.dtype_for(settings.precision)
     model = transformers.AutoModelForImageTextToText.from_pretrained(settings.policy, dtype=dtype).to(hardware.device())
     model.set_attn_implementation(loading.stock_attention(model))

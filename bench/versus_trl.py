@@ -4,7 +4,8 @@
     python -m bench.versus_trl paper    one GPU's share of the paper's step, on random weights of the true shapes
     python -m bench.versus_trl tiny     the same code path in a minute, to check the benchmark itself
 
-Further flags are settings of train_grpo.py, and apply to both.
+Further flags are settings of train_grpo.py, and apply to both. On a CPU, TRL runs both as it comes and with our
+allocator settings ("trl+malloc").
 """
 
 import argparse
@@ -27,12 +28,16 @@ from support.settings import parse_settings
 from train_grpo import Settings, Trainer, load_data
 
 
+def peak_gb() -> float:
+    return (torch.cuda.max_memory_allocated() or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024) / 1e9
+
+
 def time_ours(settings: Settings, lengths: torch.Tensor | None) -> list[dict[str, Any]]:
     trainer = Trainer(settings, *load_data(settings))
     if lengths is not None:
         workloads.end_captions_at(trainer.sampler, lengths)
     batches = prefetched(trainer.batch, range(settings.steps))
-    return [trainer.step(step, batches).metrics for step in range(settings.steps)]
+    return [trainer.step(step, batches).metrics | {"peak_gb": peak_gb()} for step in range(settings.steps)]
 
 
 def time_trl(settings: Settings, lengths: torch.Tensor | None, rows: int, options: str) -> list[dict[str, Any]]:
@@ -67,14 +72,13 @@ def worker(args: argparse.Namespace, flags: list[str]) -> None:
     lengths = None
     if args.workload != "demo":
         lengths = workloads.caption_lengths(settings.images_per_step, settings.group_size, settings.max_new_tokens)
-    if args.worker == "ours" or not args.trl_stock_allocator:
+    if args.worker != "trl":
         hardware.set_up()
     if args.worker == "ours":
         steps = time_ours(settings, lengths)
     else:
         steps = time_trl(settings, lengths, args.trl_rows, args.trl_options)
-    peak = torch.cuda.max_memory_allocated() or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print("\n" + json.dumps({"steps": steps[1:], "peak_gb": peak / 1e9}))  # the first step warms up
+    print("\n" + json.dumps({"steps": steps[1:], "peak_gb": peak_gb()}))  # the first step warms up
 
 
 def measure(workload: str, trainer: str, flags: list[str]) -> dict[str, Any]:
@@ -100,8 +104,7 @@ def main() -> None:
     parser.add_argument("--timed_steps", type=int, default=2, help="per round, after one that warms up")
     parser.add_argument("--trl_rows", type=int, default=4, help="captions in TRL's micro-batch")
     parser.add_argument("--trl_options", default="{}", help="further GRPOConfig entries, as JSON")
-    parser.add_argument("--trl_stock_allocator", action="store_true", help="deny TRL our malloc settings")
-    parser.add_argument("--worker", choices=["ours", "trl"], help=argparse.SUPPRESS)
+    parser.add_argument("--worker", choices=["ours", "trl", "trl+malloc"], help=argparse.SUPPRESS)
     args, extra = parser.parse_known_args()
     if args.worker:
         return worker(args, extra)
@@ -114,17 +117,19 @@ def main() -> None:
             torch.cuda.empty_cache()
         flags += [f"--out={folder}/out", "--eval_data=", f"--steps={args.timed_steps + 1}"]
         runs: dict[str, list[dict[str, Any]]] = {"ours": [], "trl": []}
+        if not torch.cuda.is_available():
+            runs["trl+malloc"] = []
         for name in list(runs) * args.rounds:
             started = time.perf_counter()
             runs[name].append(measure(args.workload, name, flags + sys.argv[2:]))
             seconds = ", ".join(f"{step['seconds']:.2f}" for step in runs[name][-1]["steps"])
             print(f"{name}: steps of {seconds} s; {time.perf_counter() - started:.0f} s in all", flush=True)
-        ours, theirs = medians(runs["ours"]), medians(runs["trl"])
-        for name, figures in (("ours", ours), ("trl", theirs)):
-            print(f"{name:5}", "  ".join(f"{key} {value:.2f}" for key, value in figures.items()))
-        print(
-            f"{theirs['seconds'] / ours['seconds']:.1f}x TRL's speed, in {ours['peak_gb'] / theirs['peak_gb']:.2f} of its memory"
-        )
+        ours = medians(runs["ours"])
+        for name, figures in ((name, medians(measured)) for name, measured in runs.items()):
+            speed, memory = figures["seconds"] / ours["seconds"], ours["peak_gb"] / figures["peak_gb"]
+            print(f"{name}:", "  ".join(f"{key} {value:.2f}" for key, value in figures.items()))
+            if name != "ours":
+                print(f"  we have {speed:.1f}x its speed, in {memory:.2f}x its memory")
         if args.workload != "demo":
             floor.report(parse_settings(Settings, None, flags + extra), ours)
 

@@ -26,4 +26,5 @@ schedule: cosine
 max_grad_norm: 1.0
 freeze_vision: false
 
-micro_batch_tokens: 4096  # ours: docs/multi_gpu.md has the memory table
+micro_batch_tokens: 16384  # ours, as is the next; docs/multi_gpu.md has the memory table
+checkpointing: true

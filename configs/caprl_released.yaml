@@ -24,6 +24,6 @@ schedule: cosine
 max_grad_norm: 1.0
 freeze_vision: false
 
-micro_batch_tokens: 4096  # ours
+micro_batch_tokens: 16384  # ours
 sampling_tokens: 560000  # ours: a rank's 16 x 8 captions in one batch
-checkpointing: true  # ours: that cache takes the activations' room
+checkpointing: true  # ours

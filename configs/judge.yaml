@@ -16,6 +16,7 @@ max_new_tokens: 48
 max_image_tokens: 64  # one tile, so no image splitting
 freeze_vision: true
 
+loss_average: constant  # averaging per caption favours short ones, which here learn less
 kl_coef: 0
 lr: 2e-5
 warmup_steps: 0

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 
 BRANCHES = "caprl_branches"
 WINDOWS = "caprl_flash_windows"  # Qwen's towers hand over their window bounds only to a name that holds "flash"
@@ -32,6 +31,8 @@ def attend_segments(
     query: [tokens, heads, D]; key and value: [key tokens, key heads, D]. Returns [tokens, heads, D].
     """
     if has_flash_kernel(query):
+        from torch.nn.attention.varlen import varlen_attn  # a second to import, which --help should not wait for
+
         repeats = query.shape[1] // key.shape[1]  # torch 2.11's varlen_attn has no grouped-query mode
         if repeats > 1:
             key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)

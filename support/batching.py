@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def derive_seed(*parts: object) -> int:
@@ -22,7 +23,7 @@ def pack(
 ) -> Iterator[list[tuple[int, int]]]:
     """Lists of (prefix, branch) indices that fit the budget, in order. Branches of length 0 are left out.
 
-    A group is split, and its prefix run again, only if it cannot fit a pass of its own. A pass takes at least one branch.
+    A group is split, and its prefix run again, only if it cannot fit a pass of its own. No pass is empty.
     """
     chosen: list[tuple[int, int]] = []
     used = 0

@@ -63,15 +63,32 @@ class LayerCache(NamedTuple):
         return grid.unflatten(2, (self.group_size, -1))[self.prompt, :, self.member]
 
 
+class Sizes(NamedTuple):
+    layers: int
+    key_heads: int
+    head_size: int
+    prompts: int
+    group_size: int
+    prompt_tokens: int
+    new_tokens: int
+
+    def shapes(self) -> tuple[torch.Size, torch.Size]:
+        """The prompts' keys and values, [L, 2, B, K, P, D], and the captions', [L, 2, B * G, K, T, D]."""
+        shared, own = (
+            torch.Size([self.layers, 2, rows, self.key_heads, tokens, self.head_size])
+            for rows, tokens in [(self.prompts, self.prompt_tokens), (self.prompts * self.group_size, self.new_tokens)]
+        )
+        return shared, own
+
+
 class Cache:
     """Every tensor that a step reads or writes keeps its address, which is what lets a graph be replayed."""
 
-    def __init__(self, sizes: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
-        layers, prompts, self.group_size, key_heads, prompt_tokens, tokens, size = sizes
-        rows = prompts * self.group_size
-        dtype = dtype if device.type != "cpu" else torch.float32  # a CPU is slow at small bf16 products
-        self.prompt_states = torch.zeros(layers, 2, prompts, key_heads, prompt_tokens, size, dtype=dtype, device=device)
-        self.states = torch.zeros(layers, 2, rows, key_heads, tokens, size, dtype=dtype, device=device)
+    def __init__(self, sizes: Sizes, storage: Tensor) -> None:
+        self.group_size, rows, device = sizes.group_size, sizes.prompts * sizes.group_size, storage.device
+        shared, own = sizes.shapes()
+        self.prompt_states = storage[: shared.numel()].view(shared)
+        self.states = storage[shared.numel() :][: own.numel()].view(own)
         self.row_data = torch.zeros(5, rows, dtype=torch.long, device=device)
         self.tokens, self.first_position, self.prompt_length, self.prompt, self.member = self.row_data
         self.step = torch.zeros(1, dtype=torch.long, device=device)
@@ -138,16 +155,21 @@ class Cache:
 
 
 class Caches:
-    """On a GPU the two newest caches are kept with their graphs: a step may both sample and decode greedily."""
+    """On a GPU the newest caches are kept with their graphs. One is in use at a time, so they share memory."""
 
     def __init__(self) -> None:
-        self.kept: dict[tuple[int, ...], Cache] = {}
+        self.kept: dict[Sizes, Cache] = {}
+        self.storage = torch.zeros(0)
 
-    def get(self, sizes: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Cache:
+    def get(self, sizes: Sizes, dtype: torch.dtype, device: torch.device) -> Cache:
+        sizes = sizes._replace(prompt_tokens=round_up(sizes.prompt_tokens, TOKEN_BUCKET))
+        needed = sum(shape.numel() for shape in sizes.shapes())
+        dtype = torch.float32 if device.type == "cpu" else dtype  # a CPU is slow at small bf16 products
         if not KEEP_CACHES:
-            return Cache(sizes, dtype, device)
-        sizes = (*sizes[:4], round_up(sizes[4], TOKEN_BUCKET), *sizes[5:])
-        cache = self.kept.pop(sizes, None)
-        self.kept = dict(list(self.kept.items())[-1:])
-        self.kept[sizes] = cache or Cache(sizes, dtype, device)
-        return self.kept[sizes]
+            return Cache(sizes, torch.zeros(needed, dtype=dtype, device=device))
+        if len(self.storage) < needed:
+            self.kept, self.storage = {}, torch.zeros(0)  # frees the old before the new is made
+            self.storage = torch.zeros(needed, dtype=dtype, device=device)
+        cache = self.kept.pop(sizes, None) or Cache(sizes, self.storage)
+        self.kept = dict([*self.kept.items(), (sizes, cache)][-4:])
+        return cache

@@ -1,4 +1,4 @@
-"""The installed `caprl` command. It runs a script as a clone would, so that the scripts' bare imports find each other."""
+"""The installed `caprl` command. It runs a script as a clone would, so that bare imports resolve."""
 
 import os
 import sys

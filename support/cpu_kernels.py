@@ -22,12 +22,12 @@ def pack(layer: nn.Linear, rows: int) -> Tensor:
 
 
 def packed_linear(weight: Tensor, bias: Tensor | None, inputs: Tensor, gelu: bool = False) -> Tensor:
-    activation = ("gelu", [], "tanh") if gelu else ("none", [], "")
-    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, *activation)
+    activation, form = ("gelu", "tanh") if gelu else ("none", "")
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, activation, [], form)
 
 
 def linear(layer: nn.Linear, inputs: Tensor, gelu: bool = False) -> Tensor:
-    """A linear layer, and GELU in its tanh form if asked, on any device. For many rows, packing repays itself at once."""
+    """A linear layer, then tanh GELU if asked, on any device. For many rows, packing repays itself at once."""
     if applies_to(inputs) and (rows := inputs.numel() // layer.in_features) >= 256:
         return packed_linear(pack(layer, rows), layer.bias, inputs, gelu)
     outputs = F.linear(inputs, layer.weight, layer.bias)

@@ -5,7 +5,8 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -90,6 +91,16 @@ def lock(folder: Path) -> IO[str]:
         file.close()
         raise UserError(f"{folder} is in use by a job that is still running; choose another --out") from None
     return file
+
+
+@contextmanager
+def closing_on_error(resources: ExitStack) -> Iterator[None]:
+    """For a constructor that takes a lock: nobody else can release it if the constructor fails."""
+    try:
+        yield
+    except BaseException:
+        resources.close()
+        raise
 
 
 def fingerprint(examples: Sequence[Any]) -> str:

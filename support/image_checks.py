@@ -57,7 +57,7 @@ def near(ours: Sequence[str], theirs: Sequence[str], threshold: float) -> Iterat
 
 
 def duplicates(signatures: Sequence[str], threshold: float) -> Iterator[tuple[int, int]]:
-    """(i, j) for each image that repeats an earlier one. Charts from one template embed alike, so pixels must agree too."""
+    """(i, j) for each image that repeats an earlier one. Charts of one template embed alike, so pixels count too."""
     if signatures:
         sketches, embeddings = unpack(signatures)
         for start in range(0, len(embeddings), BLOCK // 4):

@@ -1,6 +1,6 @@
 """Long jobs over many items: spread over the ranks, with progress, and continued after a kill.
 
-Each rank appends one line per finished item to a file of its own, so no item is lost or done twice, on any number of ranks.
+Each rank appends a line per finished item to a file of its own, so any number of ranks can take the job up again.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,7 +23,8 @@ class Journal(ExitStack):
         """`outputs` are the files that the job will write. They are refused if they exist and are not this job's."""
         super().__init__()
         self.folder, self.identity = folder, identity
-        self.done = ranks.on_first(lambda: self.claim(outputs))
+        with files.closing_on_error(self):
+            self.done = ranks.on_first(lambda: self.claim(outputs))
 
     def claim(self, outputs: Sequence[Path]) -> set[str]:
         self.enter_context(files.lock(self.folder))

@@ -39,7 +39,7 @@ class Optimizer:
         for name, weight in parameters.items():
             weight.data = self.weights[self.spans[name]].view_as(weight).copy_(weight.data)
         self.gradient = torch.zeros_like(self.weights, dtype=torch.float32)
-        self.gradients = {
+        self.gradients: dict[Tensor, Tensor] = {
             weight: self.gradient[self.spans[name]].view_as(weight) for name, weight in parameters.items()
         }
         for weight in parameters.values():

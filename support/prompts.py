@@ -1,8 +1,8 @@
 """Chat prompts as tokens. Whatever a user or a model wrote stays text."""
 
-import os
 import re
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 from PIL.Image import Image
@@ -67,8 +67,9 @@ class Prompter:
         Whole prompts are tokenized first, because tokens can merge across any boundary in the text.
         """
         prompts = self.encode(rendered)
-        common = os.path.commonprefix([prompt[:-1] for prompt in prompts])  # type: ignore[type-var]
-        return list(common), [prompt[len(common) :] for prompt in prompts]
+        columns = zip(*(prompt[:-1] for prompt in prompts))
+        common = [tokens[0] for tokens in takewhile(lambda tokens: len(set(tokens)) == 1, columns)]
+        return common, [prompt[len(common) :] for prompt in prompts]
 
     def label_tokens(self, labels: Sequence[str]) -> list[list[int]]:
         """Per label, its token without and with a space before it: "A" and " A" are different tokens."""

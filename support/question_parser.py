@@ -17,7 +17,8 @@ ANSWER = re.compile(
 KEY_HEADING = re.compile(r"^\s*(?:answer key|(?:correct )?answers)\s*(?::|$)", re.IGNORECASE | re.MULTILINE)
 KEY_ENTRY = re.compile(r"(\d+)\s*[.:)-]\s*\(?([A-Za-z])\b")
 MARKED_RIGHT = re.compile(r"\s*(?:[(\[]correct(?: answer)?[)\]]|[✓✔✅]\ufe0f?)\s*$", re.IGNORECASE)
-HEADING = re.compile(r"(?:answer )?(?:options|choices):?$|[-=_]{3,}$|```", re.IGNORECASE)
+EXPLANATION = re.compile(r"\s+[-–—(]|(?<=\w\w)\.\s|,?\s(?:as|because|since)\s")
+HEADING = re.compile(r"(?:answer )?(?:options|choices):?$|answer with |[-=_]{3,}$|```", re.IGNORECASE)
 
 
 class Written(NamedTuple):
@@ -53,8 +54,8 @@ def meant_option(answer: str | int, options: list[str]) -> int:
         return options.index(str(answer)) if str(answer) in options else -1
     bare = [option.rstrip(".") for option in options]
     answer = re.sub(r"^option\s+", "", answer, flags=re.IGNORECASE)
-    # The whole answer first, then without an explanation: "B) Blue - the kayak is ..."
-    for attempt in (answer.rstrip("."), re.split(r"\s+[-–—(]|[.,;]\s", answer)[0]):
+    # The whole answer first, then without an explanation: "B) Blue - the kayak is ...", "B, as the kayak is ..."
+    for attempt in (answer.rstrip("."), EXPLANATION.split(answer)[0]):
         try:
             return answer_index(attempt.strip(), bare)
         except UserError:

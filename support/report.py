@@ -125,8 +125,8 @@ def curves(metrics: list[Row], evaluations: list[Row]) -> io.BytesIO:
         for name, points in lines.items():
             axes.plot(*zip(*points), marker="o" * (len(points) < 15), label=name.removeprefix("seconds_"))
         if title == "Held-out accuracy":
-            bands = ((row["step"], *row["interval"]) for row in evaluations if "interval" in row)
-            axes.fill_between(*zip(*bands), alpha=0.15)
+            steps, lows, highs = zip(*((row["step"], *row["interval"]) for row in evaluations if "interval" in row))
+            axes.fill_between(steps, lows, highs, alpha=0.15)
         if len(lines) > 1:
             axes.legend(fontsize=8, frameon=False, ncols=3)
             axes.margins(y=0.3)

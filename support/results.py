@@ -4,7 +4,7 @@ A record is one image: {"id", "caption", "answers": [{"question", "category", "s
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -40,7 +40,7 @@ def question_results(records: Sequence[Row], keep: Callable[[Row], bool] = lambd
     return results
 
 
-def summarise(records: Sequence[Row], references: dict[str, Sequence[str]], coco_metrics: bool = False) -> Row:
+def summarise(records: Sequence[Row], references: Mapping[str, Sequence[str]], coco_metrics: bool = False) -> Row:
     if not records:
         return {"images": 0}
     captions = [record["caption"] for record in records]

@@ -36,7 +36,8 @@ class Run(ExitStack):
         self.flags: set[str] = set()
         self.signal = 0
         self.reported = time.monotonic()
-        self.step, self.finished = ranks.on_first(self.claim)
+        with files.closing_on_error(self):
+            self.step, self.finished = ranks.on_first(self.claim)
         if self.finished:
             ranks.say(f"{self.out} has already finished, at step {self.step}. Raise --steps to train it further.")
 
@@ -133,7 +134,8 @@ class Run(ExitStack):
         """Also saves, and exits, if any rank has been asked to stop."""
         stop = max(ranks.gather(self.signal))
         if stop or self.due(self.settings.save_every):
-            ranks.on_first(lambda: [files.sync(self.out / name) for name in LOGS])
+            for name in LOGS if ranks.rank() == 0 else ():
+                files.sync(self.out / name)
             self.save(self.out / "checkpoints" / f"step-{self.step:06}", self.optimizers)
             ranks.on_first(self.remove_old_checkpoints)
         if stop:

@@ -12,7 +12,8 @@ from PIL.Image import Image
 
 from support.errors import UserError, import_extra
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 RETRIES = 4
 PIXELS_PER_TOKEN = 28 * 28  # as in Qwen2.5-VL
 
@@ -41,7 +42,7 @@ class Server:
                     messages=[{"role": "user", "content": content}], seed=(seed + attempt) % 2**31, **self.options
                 )
             except (self.openai.OpenAIError, ValueError) as error:
-                cause = self.without_key(f"{type(error).__name__}: {error}")
+                cause = self.without_key(f"{type(error).__name__}: {getattr(error, 'body', None) or error}")
                 if getattr(error, "status_code", 0) in (401, 403, 404):
                     raise UserError(f"setting server: it refuses the key, the path or the model: {cause}") from None
                 raise NoReply(cause) from None

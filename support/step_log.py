@@ -39,4 +39,8 @@ def describe(batch: Any, rollout: Any, scores: Any, advantages: Tensor, metrics:
         for member, sheet in zip(members, scores.sheets[image] if scores.sheets else []):
             member["answers"] = sheet
         group = {"id": batch.examples[image].id, "captions": members}
-    return StepLog(ranks.means(means) | metrics, group, batch.unreadable)
+    return StepLog(
+        ranks.means(means) | dict.fromkeys(["loss", "cross_entropy", "kl", "clip_fraction"]) | metrics,
+        group,
+        batch.unreadable,
+    )

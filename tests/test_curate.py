@@ -31,17 +31,22 @@ def stage(monkeypatch, tmp_path):
 
 KAYAK, BOATS = ("What colour is the kayak?", ("Red", "Blue"), 1, ""), ("How many boats?", ("1", "2", "3"), 0, "")
 LAYOUTS = [
-    "Question: What colour is the kayak?\nA. Red\nB. Blue\nAnswer: B\n\nQuestion: How many boats?\nA. 1\nB. 2\nC. 3\nAnswer: A",
-    "Here are two questions:\n\n#### 1. **What colour is the kayak?**\n   - A) Red\n   - B) Blue\n\n**Answer:** B) Blue\n------\n"
+    "Question: What colour is the kayak?\nA. Red\nB. Blue\nAnswer: B\n\nQuestion: How many boats?\nA. 1\n"
+    "B. 2\nC. 3\nAnswer: A",
+    "Here are two questions:\n\n#### 1. **What colour is the kayak?**\n   - A) Red\n   - B) Blue\n\n"
+    "**Answer:** B) Blue\n------\n"
     "#### 2. **How many boats?**\n   - A) 1\n   - B) 2\n   - C) 3\n\n**Answer:** A) 1\n\nI hope that these help!",
     "Q1: What colour is the kayak? (a) Red (b) Blue Answer: b\nQ2: How many boats? (a) 1 (b) 2 (c) 3 Answer: (a)",
-    "**Question 1:**\nWhat colour is the kayak?\nOptions:\nA: Red\nB: Blue\nCorrect answer: Blue.\nExplanation: it is blue.\n"
+    "**Question 1:**\nWhat colour is the kayak?\nOptions:\nA: Red\nB: Blue\nCorrect answer: Blue.\n"
+    "Explanation: it is blue.\n"
     "**Question 2:**\nHow many boats?\nChoices:\nA: 1\nB: 2\nC: 3\nThe correct answer is A, as there is one.",
     "1. What colour is the kayak?\nA) Red\nB) Blue\n2. How many boats?\nA) 1\nB) 2\nC) 3\n\nAnswer key:\n1. B\n2. A",
     "Sure:\nWhat colour is the kayak?\nA) Red\nB) Blue (correct)\nHow many boats?\nA) 1 ✓\nB) 2\nC) 3",
-    "<think>A? B?</think>1. Question: What colour is the kayak?\r\nA. Red\r\nB. Blue\r\nAnswer with the letter.\r\nAnswer:\r\nB. Blue\r\n"
+    "<think>A? B?</think>1. Question: What colour is the kayak?\r\nA. Red\r\nB. Blue\r\n"
+    "Answer with the letter.\r\nAnswer:\r\nB. Blue\r\n"
     "2. Question: How many boats?\r\nA. 1\r\nB. 2\r\nC. 3\r\nAnswer: Option A",
-    '```json\n{"questions": [{"question": "What colour is the kayak?", "options": {"A": "Red", "B": "Blue"}, "answer": "B"},'
+    '```json\n{"questions": [{"question": "What colour is the kayak?", "options": {"A": "Red", "B": "Blue"}, '
+    '"answer": "B"},'
     '{"Question": "How many boats?", "choices": ["A. 1", "B. 2", "C. 3"], "correct_answer": 1}, {"question": "Cut o',
 ]
 
@@ -164,7 +169,7 @@ def test_an_existing_file_is_not_overwritten(stage, tiny, data, tmp_path):
 def test_a_flaky_server_loses_and_repeats_no_row_and_the_key_reaches_no_file(
     stage, data, tmp_path, monkeypatch, capsys
 ):
-    key, attempts, state = "sk-test-0123456789", Counter(), {"broken": None, "status": 500}
+    key, attempts, state = "sk-test-0123456789", Counter(), {"broken": None, "status": 400}
 
     class Flaky(BaseHTTPRequestHandler):
         def do_POST(self):

@@ -26,7 +26,7 @@ def command(monkeypatch, tmp_path):
 
 @pytest.fixture
 def reader(monkeypatch, tiny):
-    """A scorer that picks the option which the caption names, or else the last, and repeats the caption if asked openly."""
+    """A scorer that picks the option which the caption names, or else the last. Its open answer is the caption."""
 
     def choose(_, readings):
         return [

@@ -161,7 +161,7 @@ def test_the_flash_call_gets_the_arguments_that_make_it_equal_the_loop(monkeypat
     query, key, value = torch.randn(1, 4, 17, 8), torch.randn(1, 2, 17, 8), torch.randn(1, 2, 17, 8)
     looped = attend(query, key, value, 0.3)
     monkeypatch.setattr(attention, "has_flash_kernel", lambda _: True)
-    monkeypatch.setattr(attention, "varlen_attn", documented)
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", documented)
     assert relative_error(attend(query, key, value, 0.3), looped) < 1e-6
 
 

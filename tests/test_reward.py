@@ -181,7 +181,10 @@ def test_the_judge_gives_its_expected_score_and_sees_each_image_once(tiny, tmp_p
 
 
 def random_references(images):
-    rng, vocabulary = random.Random(0), "a the cat dog sits runs on in red big mat park".split()
+    rng, vocabulary = (
+        random.Random(0),
+        ["a", "the", "cat", "dog", "sits", "runs", "on", "in", "red", "big", "mat", "park"],
+    )
     return [
         [" ".join(rng.choices(vocabulary, k=rng.randint(1, 12))) for _ in range(rng.randint(2, 6))]
         for _ in range(images)

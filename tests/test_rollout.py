@@ -1,5 +1,6 @@
 import json
 import shutil
+from itertools import chain
 
 import pytest
 import torch
@@ -105,7 +106,7 @@ def test_the_mask_includes_either_stop_token_although_one_is_the_padding(tiny, k
     sampled = Sampler(policy, 8, kind=kind).sample(prompts_for(policy), 12, [1, 2])
     endings = set()
     for tokens, mask, caption in zip(
-        sampled.tokens.flatten(0, 1), sampled.mask.flatten(0, 1), sum(sampled.captions, [])
+        sampled.tokens.flatten(0, 1), sampled.mask.flatten(0, 1), chain(*sampled.captions)
     ):
         *body, last = tokens[mask].tolist()
         assert not set(body) & set(policy.stop_tokens)

@@ -195,9 +195,17 @@ def test_training_raises_the_reward_and_logs_every_figure(flags, data):
     assert rows[0]["clip_fraction"] > 0
     assert rows[0]["right"] + rows[0]["not_covered"] + rows[0]["wrong"] == pytest.approx(1)
     assert max(row["logprob_gap"] for row in rows) < 1e-4
-    for (
-        name
-    ) in "length truncated zero_variance_groups entropy kl grad_norm seconds seconds_sample seconds_update".split():
+    for name in [
+        "length",
+        "truncated",
+        "zero_variance_groups",
+        "entropy",
+        "kl",
+        "grad_norm",
+        "seconds",
+        "seconds_sample",
+        "seconds_update",
+    ]:
         assert all(math.isfinite(row[name]) for row in rows)
     assert [row["step"] for row in read_rows(out / "eval.jsonl")] == [0, 5, 10, 12]
     assert settings_from(["--config", str(out / "config.yaml")]) == settings_from(
