@@ -15,9 +15,13 @@ lint: .venv/requirements-dev.installed
 	$(BIN)/mypy
 
 # The tests that touch Hugging Face's internals, under the oldest transformers that we support.
-test-oldest: .venv/requirements-dev.installed
-	test -d .venv/oldest || $(BIN)/pip install -q --no-deps --target .venv/oldest transformers==5.17.0 'huggingface-hub<2' 'tokenizers<0.24'
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/python -m pytest -q tests/test_model.py tests/test_rollout.py tests/test_reward.py tests/test_training.py -k 'not trl and not bcmr'
+test-oldest: .venv/requirements-dev.installed .venv/oldest/done
+	PYTHONPATH=$(CURDIR)/.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -q \
+		tests/test_model.py tests/test_rollout.py tests/test_reward.py tests/test_training.py -k 'not trl and not bcmr'
+
+.venv/oldest/done: | $(BIN)/python
+	$(BIN)/pip install -q --upgrade --target .venv/oldest transformers==5.17.0
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

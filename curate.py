@@ -159,7 +159,7 @@ class Generate(StageSettings):
     prompt: str = setting(QUESTION_PROMPT, "what the VLM is asked")
     questions: int = setting(5, "questions asked for in one reply: the prompt's {count}", least=1)
     replies: int = setting(1, "replies per image", least=1)
-    reply_start: str = setting("", "starts a local model's reply for it; a small one needs 'Question: What'")
+    reply_start: str = setting("", "starts a local model's reply for it, which a small one needs")
     temperature: float = setting(0.7, "of sampling", least=0.01)
     max_new_tokens: int = setting(1024, "the longest reply", least=1)
 

@@ -144,7 +144,7 @@ def keep_usable(
             usable.append(example)
     if not usable:
         raise UserError(f"{source} has nothing to use: left out {describe(left_out)}")
-    if left_out:
+    if left_out and os.environ.get("RANK", "0") == "0":
         print(f"{source}: left out {describe(left_out)}", file=sys.stderr)
     return usable
 

@@ -22,6 +22,7 @@ TEMPLATE = (
     "{% if part.type == 'image' %}IMAGE{% else %}{{ part.text }}{% endif %}{% endfor %}{% endif %}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+CAUSAL = ("qwen2", "qwen3", "llama", "mistral")
 TINY_TEXT = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "initializer_range": 0.1}
 TINY_TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 TRUE_TEXT = {"hidden_size": 2048, "intermediate_size": 11008, "num_hidden_layers": 36}
@@ -53,9 +54,9 @@ def qwen(family: str, true_size: bool) -> tuple[Any, Any]:
     text: dict[str, Any] = dict(TRUE_TEXT if true_size else TINY_TEXT, eos_token_id=[end_of_turn, end_of_text])
     text |= {"vocab_size": 151_936 if true_size else len(tokenizer) + 15, "bos_token_id": None, "rms_norm_eps": 1e-6}
     rope: dict[str, Any] = {"rope_type": "default", "rope_theta": 1e6 if true_size else 100.0}
-    if family == "qwen2":
+    if family in CAUSAL:
         tokenizer.chat_template = TEMPLATE
-        return hf.Qwen2Config(**text, rope_parameters=rope, tie_word_embeddings=True), tokenizer
+        return hf.AutoConfig.for_model(family, **text, rope_parameters=rope, tie_word_embeddings=True), tokenizer
 
     text["rope_parameters"] = rope | {"mrope_section": [16, 24, 24] if true_size else [4, 2, 2]}
     names = ("vision_start", "vision_end", "image", "video")
@@ -95,7 +96,7 @@ def llama_based(family: str) -> tuple[Any, Any]:
     vision = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
     vision |= {"image_size": 32, "patch_size": 8}
     parts = {"tokenizer": tokenizer, "chat_template": TEMPLATE.replace("IMAGE", "<image>")}
-    if family == "idefics3":
+    if family != "llava":
         images = hf.Idefics3ImageProcessor(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
         processor = hf.Idefics3Processor(image_processor=images, image_seq_len=4, **parts)
     else:
@@ -104,8 +105,8 @@ def llama_based(family: str) -> tuple[Any, Any]:
         processor = hf.LlavaProcessor(image_processor=images, **extra, **parts)
     text = TINY_TEXT | {"model_type": "llama", "vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
     ids = {"image_token_id": tokenizer.convert_tokens_to_ids("<image>"), "pad_token_id": tokenizer.pad_token_id}
-    if family == "idefics3":
-        return hf.Idefics3Config(text_config=text, vision_config=vision, scale_factor=2, **ids), processor
+    if family != "llava":
+        return hf.AutoConfig.for_model(family, text_config=text, vision_config=vision, scale_factor=2, **ids), processor
     vision_config = hf.CLIPVisionConfig(**vision)
     return hf.LlavaConfig(
         text_config=text, vision_config=vision_config, image_token_index=ids["image_token_id"]
@@ -114,7 +115,7 @@ def llama_based(family: str) -> tuple[Any, Any]:
 
 def save_random_model(family: str, folder: Path, true_size: bool = False) -> str:
     torch.manual_seed(0)
-    loader = hf.AutoModelForCausalLM if family == "qwen2" else hf.AutoModelForImageTextToText
+    loader = hf.AutoModelForCausalLM if family in CAUSAL else hf.AutoModelForImageTextToText
     if family == "t5":
         processor = build_tokenizer(["<pad>", "</s>"], False, eos_token="</s>", pad_token="<pad>", model_max_length=512)
         ids = {"pad_token_id": processor.pad_token_id, "decoder_start_token_id": processor.pad_token_id}
@@ -126,7 +127,7 @@ def save_random_model(family: str, folder: Path, true_size: bool = False) -> str
         processor = hf.BitImageProcessor(size={"shortest_edge": 56}, crop_size={"height": 56, "width": 56})
         loader = hf.AutoModel
     else:
-        config, processor = qwen(family, true_size) if family.startswith("qwen") else llama_based(family)
+        config, processor = qwen(family, true_size) if family in CAUSAL or "qwen" in family else llama_based(family)
     with hardware.device() if true_size else torch.device("cpu"):
         model = loader.from_config(config, dtype=torch.bfloat16 if true_size else torch.float32)
     model.save_pretrained(folder)

@@ -7,10 +7,12 @@ import sys
 import time
 from collections.abc import Callable
 from itertools import cycle, islice
+from statistics import fmean
 
 import torch
 import transformers
 from pycocoevalcap.cider.cider import Cider as TheirCider
+from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 
 import curate
 from data import Example, keep_usable, load_examples
@@ -84,6 +86,17 @@ def race_cider(examples: list[Example], everything: list[Example]) -> None:
     race(f"CIDEr-D: {len(examples)} images x 5 captions", ours, lambda: TheirCider().compute_score(references, samples))
 
 
+def compare_cider(examples: list[Example]) -> None:
+    """End to end, each with its own tokenizer: every image's first reference is scored against the others."""
+    theirs = [
+        PTBTokenizer().tokenize({e.id: [{"caption": text} for text in e.captions[part]] for e in examples})
+        for part in (slice(1, None), slice(1))
+    ]
+    metric = cider.Cider((example.captions[1:] for example in examples), count_end=False)
+    ours = fmean(metric.score(example.captions[0], example.captions[1:]) for example in examples)
+    print(f"\nCIDEr-D: ours {ours:.4f}, pycocoevalcap {TheirCider().compute_score(*theirs)[0]:.4f}")
+
+
 @torch.no_grad()
 def main() -> None:
     hardware.set_up()
@@ -96,6 +109,7 @@ def main() -> None:
             contest(examples[:size])
     for size in (5, 40):
         race_cider(examples[:size], examples)
+    compare_cider(examples)
 
 
 if __name__ == "__main__":

@@ -165,8 +165,10 @@ class Caches:
         sizes = sizes._replace(prompt_tokens=round_up(sizes.prompt_tokens, TOKEN_BUCKET))
         needed = sum(shape.numel() for shape in sizes.shapes())
         dtype = torch.float32 if device.type == "cpu" else dtype  # a CPU is slow at small bf16 products
-        if not KEEP_CACHES:
-            return Cache(sizes, torch.zeros(needed, dtype=dtype, device=device))
+        if not KEEP_CACHES:  # shapes are exact, so only the prompts' padding is ever read before it is written
+            cache = Cache(sizes, torch.empty(needed, dtype=dtype, device=device))
+            cache.prompt_states.zero_()
+            return cache
         if len(self.storage) < needed:
             self.kept, self.storage = {}, torch.zeros(0)  # frees the old before the new is made
             self.storage = torch.zeros(needed, dtype=dtype, device=device)

@@ -30,10 +30,12 @@ class Journal(ExitStack):
         self.enter_context(files.lock(self.folder))
         for path in self.folder.glob("rank-*.jsonl"):
             files.write_lines(path, files.read_lines(path))  # without the line that a kill may have torn
-        if done := set(self.read()):
-            require_same(read_manifest(self.folder / "job.json")["identity"], self.identity, outputs[0])
-        elif taken := [path for path in outputs if path.exists()]:
+        done, before = set(self.read()), read_manifest(self.folder / "job.json")
+        taken = [path for path in outputs if path.exists()]
+        if taken and not before:
             raise UserError(f"{taken[0]} exists and was not written by this job; choose another --out")
+        if done or taken:
+            require_same(before["identity"], self.identity, outputs[0])
         files.write_json(self.folder / "job.json", {"format_version": FORMAT_VERSION, "identity": self.identity})
         return done
 

@@ -21,6 +21,9 @@ from support.errors import UserError
 
 ALIGNMENT = 64  # elements; matrix kernels are fastest on aligned weights
 MOST_SKIPS_IN_A_ROW = 5
+# Renamed since torch 2.11.
+reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
 class Optimizer:
@@ -57,7 +60,7 @@ class Optimizer:
         """This rank's slice of the sum of every rank's gradient."""
         if dist.is_initialized():
             ranks.gather(None)  # over gloo, so that a dead rank is an error here and not a wait inside NCCL
-            dist.reduce_scatter_tensor(self.gradient[self.shard], self.gradient)
+            reduce_scatter(self.gradient[self.shard], self.gradient)
         return self.gradient[self.shard]
 
     @torch.no_grad()
@@ -89,7 +92,7 @@ class Optimizer:
     def share_weights(self) -> None:
         self.weights[self.shard] = self.state["master"]
         if dist.is_initialized():
-            dist.all_gather_into_tensor(self.weights, self.weights[self.shard])
+            all_gather(self.weights, self.weights[self.shard])
 
     # Saved state is keyed by parameter name and offset, so that any number of ranks can read it.
 

@@ -19,13 +19,15 @@ class Prompter:
         self.tokenizer = getattr(processor, "tokenizer", processor)
         self.has_vision = hasattr(processor, "image_processor")
         self.max_image_tokens = loading.cap_image_tokens(processor, max_image_tokens) if self.has_vision else None
-        controls = (token for token in self.tokenizer.get_added_vocab() if len(token.strip()) > 1)
-        self.control_token = re.compile("|".join(f"(?={re.escape(token)})." for token in controls) or "(?!)")
+        controls = (token.strip() for token in self.tokenizer.get_added_vocab() if len(token.strip()) > 1)
+        self.control_token = re.compile("|".join(map(re.escape, controls)) or "(?!)")
         self.reply_space = "" if self.render("Hello")[-1].isspace() else " "  # SmolVLM's prompt ends "Assistant:"
 
     def as_text(self, text: str) -> str:
         """Breaks the spelling of each control token, as in `< image>`. That works for any tokenizer and processor."""
-        return self.control_token.sub(r"\g<0> ", text)
+        while self.control_token.search(text):  # one token's spelling may hold another's
+            text = self.control_token.sub(lambda found: f"{found[0][0]} {found[0][1:]}", text)
+        return text
 
     def render(self, text: str, with_image: bool = False, reply: str = "") -> str:
         """One user turn and the start of the model's reply."""

@@ -52,6 +52,8 @@ class Run(ExitStack):
         step, final = (checkpoints.step_of(saved[-1]) if saved else 0), checkpoints.step_of(self.out / "final")
         if saved or final or files.read_lines(self.out / "metrics.jsonl"):  # else nothing was trained, or can be lost
             require_same(before["identity"], self.identity, self.out)
+        if step > max(final, self.settings.steps):
+            raise UserError(f"setting steps is {self.settings.steps}, but {self.out} has reached step {step}")
         if step < final < self.settings.steps:
             raise UserError(
                 f"{self.out} no longer has the checkpoint of step {final}; start from its final/ as --policy"

@@ -68,13 +68,15 @@ def parse_settings(
     fields = dataclasses.fields(kind)
     for item in fields:
         add_setting(parser, item, defaults.get(item.name, item.default))
-    parsed, extra = parser.parse_known_args(flags + argv)
-    if extra:
-        raise UserError(unknown(extra[0].lstrip("-").partition("=")[0], [item.name for item in fields]))
-    values = {item.name: getattr(parsed, item.name) for item in fields}
+    values = {item.name: defaults.get(item.name, item.default) for item in fields}
+    for arguments in (flags, argv):
+        parsed, extra = parser.parse_known_args(arguments)
+        if extra:
+            raise UserError(unknown(extra[0].lstrip("-").partition("=")[0], list(values)))
+        values |= {name: value for name, value in vars(parsed).items() if name in values}
     for item in fields:
         value, (least, most) = values[item.name], item.metadata["range"]
-        if item.default is MISSING and not value:
+        if item.default is MISSING and value in (MISSING, ""):
             raise UserError(f"setting {item.name} is required: {item.metadata['help']}")
         if item.type in (int, float) and not (least <= value <= most and math.isfinite(value)):
             limits = f"at least {least}" + (f" and at most {most}" if most < math.inf else "")
@@ -89,10 +91,10 @@ def add_setting(parser: Parser, item: dataclasses.Field, default: Any) -> None:
     elif item.type is bool:
         options |= {"type": boolean, "nargs": "?", "const": True}
     elif item.type == list[str]:
-        options = {"nargs": "+", "metavar": "STR"}
+        options = {"nargs": "+", "action": "extend", "metavar": "STR"}
     note = "required" if default is MISSING else f"default: {default!r}"
     text = f"{item.metadata['help']} ({note})".replace("%", "%%")
-    parser.add_argument(f"--{item.name}", default=None if default is MISSING else default, help=text, **options)
+    parser.add_argument(f"--{item.name}", default=argparse.SUPPRESS, help=text, **options)
 
 
 def boolean(text: str) -> bool:

@@ -218,10 +218,10 @@ def test_a_flaky_server_loses_and_repeats_no_row_and_the_key_reaches_no_file(
         state["status"] = 401
         with pytest.raises(UserError, match=r"refuses the key.*\[API key\]"):
             stage(*arguments)
-        state["broken"], before = "", attempts.total()
+        state["broken"], before = "", attempts.copy()
         kept, dropped = stage(*arguments)
         stand_in.shutdown()
-    assert attempts.total() == before + 1
+    assert len(attempts - before) == 1  # only the image that had failed was asked for again
     assert ([row["id"] for row in kept], dropped) == ([row["id"] for row in read_rows(data)], [])
     assert load_examples(str(tmp_path / "curated/generate.jsonl"))[0][0].questions[0] == Question(*KAYAK[:3])
     assert key not in "".join(capsys.readouterr())

@@ -83,6 +83,7 @@ def test_several_benchmarks_their_mean_and_a_paired_comparison(command, reader, 
     better = captions("better", a_0="red", a_1="red", a_2="red", a_3="blue", InfoVQA_0="red")
     found = command(reader, "--data", first, second, "--captions", better, "--compare", tmp_path / "base_out")
     assert found["benchmarks"]["a"]["compared"] == {"difference": 0.5, "interval": [0, 1], "images": 4}
+    assert command(reader, "--data", first, "--data", second, "--captions", better)["accuracy"] == found["accuracy"]
     assert "\nmean " in capsys.readouterr().out
     with pytest.raises(UserError, match="the id '0' is in several benchmarks"):
         command(reader, "--data", first, second, "--captions", captions("bare", **{"0": "red"}), out="bare_out")

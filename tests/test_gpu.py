@@ -1,4 +1,4 @@
-"""What only a GPU can show. On a machine with one, the other tests run on it too. Nothing here downloads."""
+"""What only a GPU can show. Nothing here downloads."""
 
 import pytest
 import torch

@@ -10,11 +10,11 @@ LENGTHS = [[5, 1, 9], [0, 7, 3]]
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("family", [*FAMILIES, "llava", "qwen3_5"])
+@pytest.mark.parametrize("family", [*FAMILIES, "smolvlm", "llava", "qwen3_5"])
 def test_logprobs_and_gradients_equal_the_plain_computation(tiny, family, checkpointing):
     policy, plain = load(tiny(family)), Plain(tiny(family))
     policy.unfreeze(freeze_vision=False, checkpointing=checkpointing)
-    assert policy.shared == (family in FAMILIES)
+    assert policy.shared == (family not in ("llava", "qwen3_5"))
     tokens, mask = random_captions(policy, LENGTHS)
     prompts = prompts_for(policy)
     with torch.no_grad():  # as after sampling: features that are cached must not cut the tower's gradient

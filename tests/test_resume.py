@@ -68,6 +68,13 @@ def test_another_run_is_refused_by_name_and_nothing_is_touched(flags, tmp_path):
     assert contents(foreign) == {foreign / "metrics.jsonl": b"theirs"}
 
 
+def test_fewer_steps_than_a_run_has_taken_are_refused(flags):
+    shutil.rmtree(train(flags()) / "final")
+    with pytest.raises(UserError, match="setting steps is 1, but .* step 2"):
+        train(flags(steps=1))
+    assert (train(flags()) / "final").is_dir()
+
+
 def test_a_run_that_never_started_does_not_claim_its_folder(flags):
     with pytest.raises(UserError, match="setting policy"):
         train(flags(policy="/no/such/model"))

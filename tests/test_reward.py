@@ -46,10 +46,10 @@ class Oracle:
 
 
 @pytest.mark.parametrize("use_generate", [False, True])
-@pytest.mark.parametrize("family", ["qwen2", "t5"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "llama", "mistral", "t5"])
 def test_shared_scoring_equals_one_question_at_a_time(tiny, family, use_generate):
     scorer = Scorer(load(tiny(family), "scorer", micro_batch_tokens=200), use_generate)
-    loader = transformers.AutoModelForCausalLM if family == "qwen2" else transformers.AutoModelForSeq2SeqLM
+    loader = transformers.AutoModelForCausalLM if family != "t5" else transformers.AutoModelForSeq2SeqLM
     model, tokenizer = loader.from_pretrained(tiny(family)), transformers.AutoTokenizer.from_pretrained(tiny(family))
     letters = torch.tensor(
         [[tokenizer.encode(space + letter, add_special_tokens=False)[-1] for space in ("", " ")] for letter in "ABCDE"]
@@ -57,8 +57,8 @@ def test_shared_scoring_equals_one_question_at_a_time(tiny, family, use_generate
     plain = []
     for text in CAPTIONS:
         for question in QUESTIONS:
-            prompt = f"Caption: {text}\n\n{reward.question_text(question, family == 'qwen2')}"
-            if family == "qwen2":
+            prompt = f"Caption: {text}\n\n{reward.question_text(question, family != 't5')}"
+            if family != "t5":
                 turn = [{"role": "user", "content": prompt}]
                 inputs = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
             else:

@@ -161,7 +161,7 @@ def test_the_decode_step_traces_whole_and_once_for_all_layers(tiny, family, monk
     prompts, graphs = prompts_for(policy), []
     eager = Sampler(policy, 20).sample(prompts, 6, [1, 2])
     torch.compiler.reset()
-    for name, value in {"ROW_BUCKET": 4, "TOKEN_BUCKET": 8, "DROP_EVERY": 2}.items():
+    for name, value in {"ROW_BUCKET": 4, "TOKEN_BUCKET": 8, "DROP_EVERY": 2, "KEEP_CACHES": True}.items():
         monkeypatch.setattr(cache, name, value)
     options = {"backend": lambda graph, _: graphs.append(graph) or graph, "fullgraph": True, "dynamic": True}
     monkeypatch.setattr(model, "decode_layer", torch.compile(model.decode_layer.__wrapped__, **options))

@@ -245,7 +245,9 @@ def test_a_fault_in_the_sampler_stops_the_run(flags, monkeypatch):
         train(flags())
 
 
-@pytest.mark.parametrize("config", sorted(path.stem for path in (ROOT / "configs").glob("*.yaml")))
+@pytest.mark.parametrize(
+    "config", sorted(path.stem for path in (ROOT / "configs").glob("*.yaml") if "generate" not in path.stem)
+)
 def test_every_config_trains(config, tiny, data, tmp_path):
     small = {"policy": tiny("qwen2_5_vl"), "scorer": tiny("t5"), "judge": tiny("idefics3"), "train_data": data}
     small |= {"eval_data": data, "out": tmp_path, "steps": 2, "images_per_step": 2, "max_new_tokens": 8}
