@@ -32,7 +32,6 @@ from support.question_parser import parse_questions
 from support.settings import CommonSettings, identity, parse_settings, setting
 
 IMAGES_PER_BATCH = 16
-SAFETY_PROMPT = "Does this image show graphic violence, gore, nudity or sexual content? Answer Yes or No."
 QUESTION_PROMPT = """Write {count} multiple-choice questions about this image. Each must need the image, \
 and have four options of which exactly one is right. Use this layout for each:
 
@@ -87,6 +86,7 @@ class Collect(StageSettings):
     min_side: int = setting(128, "drop images with fewer pixels on their shorter side")
     min_detail: float = setting(0.005, "drop images with a smaller share of pixels on an edge", most=1)
     model: str = setting("Qwen/Qwen2.5-VL-3B-Instruct", "the VLM that is asked if an image is unsafe; empty: none")
+    unsafe_prompt: str = setting("Is there nudity, sex or gore in this image?", "a question of yes or no")
     unsafe_above: float = setting(0.5, "drop images for which its yes is likelier than this", most=1, may_change=True)
     embedder: str = setting("facebook/dinov2-small", "the image encoder that finds near copies")
     similarity: float = setting(0.85, "the cosine from which two images are near", most=1, may_change=True)
@@ -114,7 +114,7 @@ def collect(settings: Collect, examples: list[Example], journal: Journal) -> Ite
         for (_, finding), signature in zip(passed, embedder.signatures([image for image, _ in passed])):
             finding["signature"] = signature
         if vlm:
-            forks = [vlm.fork(image, [SAFETY_PROMPT]) for image, _ in passed]
+            forks = [vlm.fork(image, [settings.unsafe_prompt]) for image, _ in passed]
             logits = vlm.label_logits(forks, ["Yes", "No"], settings.sampler == "generate")
             for (_, finding), unsafe in zip(passed, logits.softmax(-1)[:, 0].tolist()):
                 finding["unsafe"] = unsafe
@@ -133,15 +133,15 @@ def collect(settings: Collect, examples: list[Example], journal: Journal) -> Ite
         ids = [example.id for example in examples if "drop" not in findings[example.id]]
         return ids, [findings[image_id]["signature"] for image_id in ids]
 
-    for finding in findings.values():
-        if finding.get("unsafe", 0) > settings.unsafe_above:
-            finding["drop"] = "unsafe"
     (ids, ours), names = remaining(), list(theirs)
     for index, nearest in image_checks.near(ours, list(theirs.values()), settings.similarity):
         findings[ids[index]] |= {"drop": "near an evaluation image", "like": names[nearest]}
     ids, ours = remaining()
     for index, earlier in image_checks.duplicates(ours, settings.similarity):
         findings[ids[index]] |= {"drop": "duplicate", "like": ids[earlier]}
+    for image_id in remaining()[0]:  # last, so that a copy goes with its original whatever the VLM says of it
+        if findings[image_id].get("unsafe", 0) > settings.unsafe_above:
+            findings[image_id]["drop"] = "unsafe"
     for example in examples:
         evidence = {name: value for name, value in findings[example.id].items() if name not in ("drop", "signature")}
         yield (example, findings[example.id]["drop"], evidence) if "drop" in findings[example.id] else example

@@ -53,11 +53,15 @@ def draw_questions(example: Example, count: int, seed: int, cannot_answer: bool 
     return replace(example, questions=tuple(map(with_cannot_answer, drawn) if cannot_answer else drawn))
 
 
-def question_text(question: Question, ask_for_letter: bool = True) -> str:
-    if not question.options:
+def question_text(question: Question, for_chat: bool = True) -> str:
+    """Small models are particular: SmolVLM loses 20 points in flan-t5's layout, which is shorter and so faster."""
+    lettered = list(zip(LETTERS, question.options))
+    if not lettered:
         return f"{question.text}\nAnswer with a number or a few words."
-    options = "".join(f"\n{letter}) {option}" for letter, option in zip(LETTERS, question.options))
-    return question.text + options + "\nAnswer with the letter." * ask_for_letter
+    if for_chat:
+        options = "".join(f"{letter}. {option}\n" for letter, option in lettered)
+        return f"Question: {question.text}\nChoices:\n{options}Answer with the letter."
+    return question.text + "".join(f"\n{letter}) {option}" for letter, option in lettered)
 
 
 def likeliest_options(
@@ -92,8 +96,8 @@ class Scorer:
 
     def fork(self, caption: str, questions: Sequence[Question], room: int = 0) -> Fork:
         """The caption is the prefix and the questions branch from it. Only the caption is ever cut to fit."""
-        is_chat = bool(self.model.prompter.processor.chat_template)  # flan-t5 does as well without being told
-        kept, texts = caption, [question_text(question, ask_for_letter=is_chat) for question in questions]
+        for_chat = bool(self.model.prompter.processor.chat_template)
+        kept, texts = caption, [question_text(question, for_chat) for question in questions]
         while True:
             prefix, branches = self.model.fork(None, [f"Caption: {kept}\n\n{text}" for text in texts])
             length = len(prefix) + max(map(len, branches))

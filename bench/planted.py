@@ -36,7 +36,7 @@ def plant_images(train: list[Example], held_out: list[Example], eval_file: str, 
     planted = [replace(example, id=f"photograph:{example.id}") for example in train]
     copies = [("evaluation copy", e) for e in held_out] + [("duplicate", e) for e in train[:10]]
     for index, (kind, example) in enumerate(copies):
-        image, scale = open_image(example.image), (0.5, 0.75, 1.3)[index % 3]
+        image, scale = open_image(example.image), (0.62, 0.8, 1.3)[index % 3]
         image = image.resize((int(image.width * scale), int(image.height * scale)))
         image.save(out / f"{index}.jpg", quality=(30, 60)[index % 2])
         planted.append(Example(f"{kind}:{index}", str(out / f"{index}.jpg")))

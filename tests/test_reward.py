@@ -98,7 +98,7 @@ def test_a_long_caption_is_cut_and_counted_but_never_the_question(tiny, family):
         text = scorer.model.prompter.decode(prefix.inputs["input_ids"][0].tolist() + branch)
         assert len(prefix) + len(branch) <= 150
         assert "A street on" in text
-        assert reward.question_text(question, False) in text
+        assert reward.question_text(question, family != "t5") in text
     assert Reward({"mcq": 1}, scorer)([EXAMPLE], [[long, caption("short")]]).parts["cut"].tolist() == [[True, False]]
 
 
