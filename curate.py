@@ -73,9 +73,17 @@ def in_batches(
                 unreadable.append((example.id, {"drop": "unreadable", "error": str(error)}))
         return opened, unreadable
 
+    def examine_all(opened: dict[Example, Image]) -> list[tuple[str, Finding]]:
+        try:
+            return list(zip((example.id for example in opened), examine(list(opened), list(opened.values()))))
+        except UnreadableImage as error:  # the model's processor refuses one of them: find which
+            if len(opened) == 1:
+                return [(example.id, {"drop": "unreadable", "error": str(error)}) for example in opened]
+            return [found for pair in opened.items() for found in examine_all(dict([pair]))]
+
     for opened, unreadable in prefetched(open_all, chunks(examples, IMAGES_PER_BATCH)):
         yield from unreadable
-        yield from zip((example.id for example in opened), examine(list(opened), list(opened.values())))
+        yield from examine_all(opened)
 
 
 # 1. Collect

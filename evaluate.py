@@ -163,9 +163,8 @@ def main(settings: Settings) -> None:
     out, sources = Path(settings.out), benchmarks.by_name(settings.data)
     named, not_scored = {}, {}
     for name, source in sources.items():
-        named[name], not_scored[name] = load_examples(
-            source, settings.image_root, settings.split, bool(settings.policy)
-        )
+        needs_images = bool(settings.policy)
+        named[name], not_scored[name] = load_examples(source, settings.image_root, settings.split, needs_images)
     others = benchmarks.read_scores(settings.compare) if settings.compare else None
     given = benchmarks.given_captions(settings.captions, named) if settings.captions else None
     for name in text_metrics.COCO_METRICS if settings.coco_metrics else ():
@@ -175,7 +174,7 @@ def main(settings: Settings) -> None:
     if (earlier := files.read_json(out / "results.json")).get("settings", {}).get("scorer"):
         require_same(earlier["settings"], this_run, out)
     captioning = {name: value for name, value in this_run.items() if name not in ("scorer", "open_metric")}
-    with Journal(out / ".progress", captioning, [out / "results.json", out / "captions.jsonl"]) as journal:
+    with Journal(out / ".progress", captioning, [out / name for name in benchmarks.OUTPUTS]) as journal:
         scorer = None
         if settings.scorer and any(example.questions for examples in named.values() for example in examples):
             scorer = Scorer(Model(settings.scorer, "scorer", settings), settings.sampler == "generate")
@@ -197,9 +196,8 @@ def main(settings: Settings) -> None:
             scores += [{"benchmark": name, **record} for record in records]
         if ranks.rank() == 0:
             files.write_lines(out / "scores.jsonl", scores)
-            files.write_json(
-                out / "results.json", results.overall(summaries) | {"benchmarks": summaries, "settings": this_run}
-            )
+            details = {"benchmarks": summaries, "settings": this_run}
+            files.write_json(out / "results.json", results.overall(summaries) | details)
             print(results.table(summaries))
 
 

@@ -32,6 +32,7 @@ from support.settings import ModelSettings
 # Families whose layers mix tokens by full attention and nothing else. Any other model runs unshared.
 SHARED_FAMILIES = {"qwen2_5_vl", "qwen3_vl", "idefics3", "smolvlm", "llama", "qwen2", "qwen3"}
 LOGITS_PER_CHUNK = 2**27 if torch.cuda.is_available() else 2**23
+REMEMBERED_NUMBERS = 2**26  # of a frozen tower's output, kept from step to step
 
 
 @dataclass
@@ -69,16 +70,12 @@ class Model:
         self.device, config = self.hf.device, self.hf.config
         self.prompter = Prompter(processor, limits.max_image_tokens)
         self.stop_tokens = loading.clear_generation_defaults(self.hf, self.prompter.tokenizer)
+        self.banned = loading.banned_tokens(self.hf, self.prompter.tokenizer)  # [V] true where never sampled
         self.adapters: Any = None
-        self.switch: Callable[[], AbstractContextManager] = nullcontext
+        self.switch: Callable[[], AbstractContextManager] = nullcontext  # LoRA's reference switches the adapters off
         self.caches = Caches()
         self.known_images: dict[Hashable, dict[nn.Module, Tensor]] = {}
         self.room_for_images = 0
-
-        # An image token in a caption would break the next pass, and an id past the tokenizer's end has no text.
-        self.banned = torch.arange(config.get_text_config().vocab_size) >= len(self.prompter.tokenizer)  # [V]
-        self.banned[[i for i in (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video")) if i]] = True
-        self.banned = self.banned.to(self.device)
 
         kernels.install(self.hf)
         text = config.get_text_config()
@@ -110,7 +107,7 @@ class Model:
             for module in self.vision:
                 module.requires_grad_(not freeze_vision)
         if not any(map(trains, self.vision)):
-            self.room_for_images = 2**26 // ((self.prompter.max_image_tokens or 2**26) * self.state_size)
+            self.room_for_images = REMEMBERED_NUMBERS // (self.prompter.max_image_tokens or 2**31) // self.state_size
         if checkpointing:
             loading.checkpoint_layers(self.hf)
 
@@ -313,17 +310,11 @@ class Model:
 
     def generate(self, forks: Sequence[Fork], **options: Any) -> Any:
         """Hugging Face's generate on every branch, with the model's stock attention. Greedy unless told otherwise."""
-        text = self.hf.config.get_text_config()
-        ours = text._attn_implementation
-        text._attn_implementation = loading.stock_attention(self.hf) if self.shared else ours
-        try:
-            batch = self.batch(forks, pad_left=not self.hf.config.is_encoder_decoder)
+        is_seq2seq = self.hf.config.is_encoder_decoder
+        batch = self.batch(forks, pad_left=not is_seq2seq)
+        with loading.with_stock_attention(self.hf):
             output = self.hf.generate(**batch, **options, use_cache=True, return_dict_in_generate=True)
-        finally:
-            text._attn_implementation = ours
-        output.sequences = output.sequences[
-            :, 1 if self.hf.config.is_encoder_decoder else batch["input_ids"].shape[1] :
-        ]
+        output.sequences = output.sequences[:, 1 if is_seq2seq else batch["input_ids"].shape[1] :]  # new tokens only
         return output
 
 

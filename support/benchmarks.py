@@ -13,6 +13,7 @@ from support.formats import read_captions
 
 Row = dict[str, Any]
 Named = Mapping[str, Sequence[Any]]  # examples by benchmark name
+OUTPUTS = ("results.json", "scores.jsonl", "captions.jsonl", "coco_results.json", "unreadable.jsonl")
 
 
 def by_name(sources: Sequence[str]) -> dict[str, str]:

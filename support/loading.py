@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from support import hardware, ranks
+from support import attention, hardware, ranks
 from support.errors import UserError, import_extra
 
 
@@ -65,6 +65,15 @@ def clear_generation_defaults(model: Any, tokenizer: Any) -> list[int]:
     return stops
 
 
+def banned_tokens(model: Any, tokenizer: Any) -> torch.Tensor:
+    """An image token in a caption would break the next pass, and an id past the tokenizer's end has no text."""
+    banned = torch.arange(model.config.get_text_config().vocab_size, device=model.device) >= len(tokenizer)
+    for name in ("image_token_id", "video_token_id"):
+        if (token := getattr(model.config, name, None)) is not None and token < len(banned):
+            banned[token] = True
+    return banned
+
+
 def cap_image_tokens(processor: Any, limit: int) -> int | None:
     """Makes the processor scale images down to `limit` tokens. Returns the most it now gives, if we know its kind."""
     images = processor.image_processor
@@ -84,6 +93,17 @@ def cap_image_tokens(processor: Any, limit: int) -> int | None:
 def stock_attention(model: Any) -> str:
     has_flash = model.device.type == "cuda" and model.dtype == torch.bfloat16 and importlib.util.find_spec("flash_attn")
     return "flash_attention_2" if has_flash else "sdpa"
+
+
+@contextmanager
+def with_stock_attention(model: Any) -> Iterator[None]:
+    text = model.config.get_text_config()
+    usual = text._attn_implementation
+    text._attn_implementation = stock_attention(model) if usual == attention.BRANCHES else usual
+    try:
+        yield
+    finally:
+        text._attn_implementation = usual
 
 
 def checkpoint_layers(model: nn.Module) -> None:

@@ -158,6 +158,15 @@ def test_the_filter_keeps_what_needs_the_image_and_resumes(stage, tiny, tmp_path
         stage(*arguments, "--shuffles=2")
 
 
+def test_an_image_that_the_processor_refuses_is_dropped_alone(stage, tiny, tmp_path):
+    data = write_data(tmp_path / "data", 3)
+    noise_image(900, 2).save(tmp_path / "data/1.png")
+    lenient = "--min_with_image=0", "--max_without_image=1", "--max_image_tokens=16"
+    kept, dropped = stage("filter", data, "--model", tiny("qwen2_5_vl"), *lenient)
+    assert [row["id"] for row in kept] == ["test-0", "test-2"]
+    assert [(row["id"], row["reason"]) for row in dropped] == [("test-1", "unreadable")]
+
+
 def test_an_existing_file_is_not_overwritten(stage, tiny, data, tmp_path):
     (tmp_path / "curated").mkdir()
     (tmp_path / "curated/filter.jsonl").write_text("mine")
