@@ -77,7 +77,8 @@ def worker(args: argparse.Namespace, flags: list[str]) -> None:
     if args.worker == "ours":
         steps = time_ours(settings, lengths)
     else:
-        steps = time_trl(settings, lengths, args.trl_rows, args.trl_options)
+        rows = {"trl": 16, "trl+malloc": 2}[args.worker] if args.workload == "demo" else 4  # 4 is an untried guess
+        steps = time_trl(settings, lengths, args.trl_rows or rows, args.trl_options)
     print("\n" + json.dumps({"steps": steps[1:], "peak_gb": peak_gb()}))  # the first step warms up
 
 
@@ -101,8 +102,10 @@ def main() -> None:
     )
     parser.add_argument("workload", choices=["demo", "paper", "tiny"])
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--timed_steps", type=int, default=2, help="per round, after one that warms up")
-    parser.add_argument("--trl_rows", type=int, default=4, help="captions in TRL's micro-batch")
+    parser.add_argument("--timed_steps", type=int, default=3, help="per round, after one that warms up")
+    parser.add_argument(
+        "--trl_rows", type=int, help="captions in TRL's micro-batch; default: the fastest that we found"
+    )
     parser.add_argument("--trl_options", default="{}", help="further GRPOConfig entries, as JSON")
     parser.add_argument("--worker", choices=["ours", "trl", "trl+malloc"], help=argparse.SUPPRESS)
     args, extra = parser.parse_known_args()

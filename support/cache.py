@@ -25,8 +25,9 @@ def round_up(number: int, multiple: int) -> int:
 
 def scores(query: Tensor, keys: Tensor) -> Tensor:
     """[..., queries, D] and [..., keys, D] to [..., queries, keys] in fp32: Qwen's scores are too large for bf16."""
-    left, right = query.flatten(0, 1), keys.flatten(0, 1).mT
-    product = left @ right if keys.dtype == torch.float32 else torch.bmm(left, right, out_dtype=torch.float32)
+    if keys.dtype == torch.float32:
+        return query @ keys.mT
+    product = torch.bmm(query.flatten(0, 1), keys.flatten(0, 1).mT, out_dtype=torch.float32)
     return product.unflatten(0, query.shape[:2])
 
 

@@ -22,7 +22,7 @@ def flags(metrics: list[dict[str, Any]], evaluations: list[dict[str, Any]]) -> d
         found["length exploding"] = (
             f"captions went from {length:.0f} to {length_now:.0f} tokens, and {truncated_now:.0%} reach max_new_tokens"
         )
-    if length_now < length / 6:
+    if length_now < length / 4:
         found["length vanishing"] = f"captions went from {length:.0f} to {length_now:.0f} tokens"
     if (identical := ends("identical")[1]) > 0.8:
         found["identical captions"] = f"{identical:.0%} of sampled captions repeat another of their group"
