@@ -86,7 +86,8 @@ def end_captions_at(trainer: GRPOTrainer, lengths: torch.Tensor) -> None:
 
     def with_stops(**inputs: Any) -> Any:
         def force_stop(tokens: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-            logits[:, stop] += 1e4 * (ends == tokens.shape[1] - inputs["input_ids"].shape[1] + 1)
+            logits[:, trainer.eos_token_ids] = -1e4
+            logits[:, stop] += 2e4 * (ends == tokens.shape[1] - inputs["input_ids"].shape[1] + 1)
             return logits
 
         return generate(**inputs, logits_processor=[force_stop])

@@ -41,12 +41,14 @@ def random_workload(folder: Path, true_size: bool, images: int, image_tokens: in
 
 
 def caption_lengths(images: int, group_size: int, max_new_tokens: int) -> torch.Tensor:
-    """[B, G], spread evenly from a third of the limit up to it. A random model never stops by itself."""
+    """[B, G], spread evenly from a third of the limit up to it."""
     lengths = torch.linspace(max_new_tokens // 3, max_new_tokens, images * group_size).long()
     return lengths[torch.randperm(len(lengths), generator=torch.Generator().manual_seed(0))].view(images, group_size)
 
 
 def end_captions_at(sampler: Sampler, lengths: torch.Tensor) -> None:
-    forced = torch.full((*lengths.shape, sampler.max_new_tokens), FREE)
+    """All but the first token are given, which saves the sampler no work. A tiny model would stop too early."""
+    forced = torch.randint(256, (*lengths.shape, sampler.max_new_tokens), generator=torch.Generator().manual_seed(0))
+    forced[..., 0] = FREE
     forced.scatter_(2, lengths[..., None] - 1, sampler.policy.stop_tokens[0])
     sampler.reference_starts = lambda *_: forced  # type: ignore[method-assign, assignment]

@@ -32,7 +32,11 @@ def set_up() -> None:
     if torch.cuda.is_available():
         torch.cuda.set_device(device())
         torch.backends.cuda.enable_cudnn_sdp(False)  # reported to give NaN gradients under a mask (pytorch#196678)
-    elif platform.libc_ver()[0] == "glibc":
+        return
+    # oneDNN would keep kernels for a thousand shapes, twice over, and packed rows have a new shape at every step.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "128")
+    if platform.libc_ver()[0] == "glibc":
         # glibc hands each large tensor back to the kernel, and faulting it in again costs more than the arithmetic.
         mallopt, fast_bins, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, 1, -1, -4
         mallopt(fast_bins, 0)  # they would keep freed tensors from merging
