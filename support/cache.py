@@ -173,6 +173,6 @@ class Caches:
         if len(self.storage) < needed:
             self.kept, self.storage = {}, torch.zeros(0)  # frees the old before the new is made
             self.storage = torch.zeros(needed, dtype=dtype, device=device)
-        cache = self.kept.pop(sizes, None) or Cache(sizes, self.storage)
+        cache = self.kept.pop(sizes) if sizes in self.kept else Cache(sizes, self.storage)
         self.kept = dict([*self.kept.items(), (sizes, cache)][-4:])
         return cache
