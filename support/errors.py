@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
+from typing import NoReturn
 
 ERROR_FILE = "CAPRL_ERROR_FILE"  # set by the launcher, which prints its ranks' first error, not one per rank
 MEMORY_NOTE = "out of memory: "
@@ -15,20 +16,35 @@ class UserError(Exception):
     """Names the file, row or setting at fault."""
 
 
-def run_main(main: Callable[[], object]) -> None:
+def run_main(main: Callable[[], object]) -> NoReturn:
+    code = exit_code(main)
+    if "RANK" in os.environ:
+        # gloo's threads may still be releasing tensors, and abort the process if Python shuts down under them.
+        sys.stdout.flush()
+        os._exit(code)
+    sys.exit(code)
+
+
+def exit_code(main: Callable[[], object]) -> int:
     try:
         main()
+    except SystemExit as stop:
+        if isinstance(stop.code, str):
+            raise
+        return stop.code or 0
     except KeyboardInterrupt:
-        sys.exit(130)
+        return 130
     except BrokenPipeError:  # as in `python data.py FILE | head`
-        sys.exit(141)
+        return 141
     except (UserError, OSError) as error:
         line = " ".join(str(error).split())
-        if ERROR_FILE not in os.environ:
-            sys.exit(f"error: {line}")
-        with open(os.environ[ERROR_FILE], "a", encoding="utf-8") as file:
-            file.write(line + "\n")
-        sys.exit(1)
+        if ERROR_FILE in os.environ:
+            with open(os.environ[ERROR_FILE], "a", encoding="utf-8") as file:
+                file.write(line + "\n")
+        else:
+            print(f"error: {line}", file=sys.stderr)
+        return 1
+    return 0
 
 
 def import_extra(module: str, needed_for: str) -> ModuleType:

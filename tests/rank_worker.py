@@ -10,6 +10,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from helpers import trainer_from
 
 from support import ranks
+from support.errors import run_main
 
 CASES = {
     "caption": ["--kl_coef=0"],
@@ -56,6 +57,10 @@ def all_cases(flags):
     return {name: one_step(flags + case) for name, case in CASES.items()}
 
 
-if __name__ == "__main__":
+def main():
     with ranks.job(0):
         torch.save(all_cases(sys.argv[2:]), Path(sys.argv[1]) / f"{ranks.rank()}.pt")
+
+
+if __name__ == "__main__":
+    run_main(main)
