@@ -109,7 +109,7 @@ def collect(settings: Collect, examples: list[Example], journal: Journal) -> Ite
     }
     pending = journal.pending({example.id: example for example in examples})
     vlm = Model(settings.model, "model", settings) if settings.model and pending else None
-    embedder = image_checks.Embedder(settings.embedder)
+    embedder = image_checks.Embedder(settings.embedder, settings.precision)
 
     def examine(batch: list[Example], images: list[Image]) -> list[Finding]:
         findings: list[Finding] = [{"size": image.size, "detail": image_checks.detail(image)} for image in images]

@@ -24,9 +24,10 @@ def detail(image: Image.Image) -> float:
 
 
 class Embedder:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, precision: str) -> None:
         with loading.reading_model(name, "embedder"):
-            self.model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32).to(hardware.device())
+            dtype = hardware.dtype_for(precision)
+            self.model = transformers.AutoModel.from_pretrained(name, dtype=dtype).to(hardware.device())
             self.processor = transformers.AutoImageProcessor.from_pretrained(name)
 
     @torch.no_grad()
@@ -35,7 +36,8 @@ class Embedder:
         if not images:
             return []
         pixels = self.processor([image.resize((256, 256)) for image in images], return_tensors="pt")["pixel_values"]
-        embeddings = F.normalize(self.model(pixel_values=pixels.to(self.model.device)).pooler_output.flatten(1))
+        pooled = self.model(pixel_values=pixels.to(self.model.device, self.model.dtype)).pooler_output
+        embeddings = F.normalize(pooled.float().flatten(1))
         sketches = (image.resize((SKETCH, SKETCH)).tobytes() for image in images)
         pairs = zip(sketches, embeddings.half().cpu().numpy())
         return [base64.b64encode(sketch + embedding.tobytes()).decode() for sketch, embedding in pairs]
