@@ -87,15 +87,21 @@ def launch(processes: int) -> int:
         except SignalException as stop:
             return 128 + stop.sigval
         except ChildFailedError as failure:
-            failed, first = failure.get_first_failure()
-            cause = errors.readline().strip()
-            if first.exitcode < 0 or not cause or "another rank has died" in cause:
-                how = signal.Signals(-first.exitcode).name if first.exitcode < 0 else f"exit code {first.exitcode}"
-                cause = f"rank {failed} died ({how}), so the job has stopped. The same command continues it"
-            raise UserError(cause) from failure
+            raise UserError(first_cause(failure.failures, errors.readline().strip())) from failure
         finally:
             del os.environ[ERROR_FILE]
     return 0
+
+
+def first_cause(failures: Mapping[int, Any], reported: str) -> str:
+    """Ranks that merely followed another may be seen to end first: on torchrun's SIGTERM, or on a closed connection."""
+    if reported and "another rank has died" not in reported:
+        return reported
+    for failed, failure in failures.items():
+        if failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM:
+            how = signal.Signals(-failure.exitcode).name
+            return f"rank {failed} died ({how}), so the job has stopped. The same command continues it"
+    return "a rank failed, so the job has stopped. The same command continues it"
 
 
 def exit_with_parent(parent: int) -> None:
