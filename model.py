@@ -20,18 +20,17 @@ from typing import Any
 import torch
 from PIL.Image import Image
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from support import attention, batching, kernels, loading, ranks, t5
+from support import attention, batching, kernels, layers, loading, ranks, t5
 from support.cache import Cache, Caches, LayerCache, Sizes
+from support.compiling import compiled_on_gpu
 from support.errors import if_out_of_memory
-from support.hardware import compiled_on_gpu
 from support.prompts import Prompter
 from support.settings import ModelSettings
 
-# Families whose layers mix tokens by full attention and nothing else. Any other model runs unshared.
+# Families whose decoder layers are those of support/layers.py. Any other model runs unshared.
 SHARED_FAMILIES = {"qwen2_5_vl", "qwen3_vl", "idefics3", "smolvlm", "llama", "qwen2", "qwen3"}
-LOGITS_PER_CHUNK = 2**27 if torch.cuda.is_available() else 2**23
+LOGITS_PER_CHUNK = 2**27 if torch.cuda.is_available() else 2**26
 REMEMBERED_NUMBERS = 2**26  # of a frozen tower's output, kept from step to step
 
 
@@ -76,14 +75,13 @@ class Model:
         self.caches = Caches()
         self.known_images: dict[Hashable, dict[nn.Module, Tensor]] = {}
         self.room_for_images = 0
+        self.run_layer: Callable[..., Tensor] = layers.decoder_layer
 
         kernels.install(self.hf)
         text = config.get_text_config()
         self.shared = {config.model_type, text.model_type.removesuffix("_text")} <= SHARED_FAMILIES
         self.shared &= not getattr(text, "use_sliding_window", False)
-        if self.shared:
-            text._attn_implementation = attention.BRANCHES
-        elif not config.is_encoder_decoder:
+        if not self.shared and not config.is_encoder_decoder:
             ranks.say(f"{name} ({config.model_type}) has no shared-prefix path, so it runs unshared, which is slower.")
 
     @property
@@ -110,6 +108,7 @@ class Model:
             self.room_for_images = REMEMBERED_NUMBERS // (self.prompter.max_image_tokens or 2**31) // self.state_size
         if checkpointing:
             loading.checkpoint_layers(self.hf)
+            self.run_layer = partial(loading.checkpointed, layers.decoder_layer)
 
     def as_reference(self) -> "Model":
         """The model as it is now, for the KL penalty. Weights that never change are not copied."""
@@ -158,35 +157,37 @@ class Model:
         layout = self.layout(forks)
         return self.run_packed(forks, [layout] * len(self.decoder.layers)).index_select(0, layout.branch_indices)
 
-    def layout(self, forks: Sequence[Fork]) -> attention.PackedAttention:
+    def layout(self, forks: Sequence[Fork]) -> attention.Branches:
         lengths = [[len(branch) for branch in branches] for _, branches in forks]
-        return attention.PackedAttention([len(prefix) for prefix, _ in forks], lengths, self.device)
+        return attention.Branches([len(prefix) for prefix, _ in forks], lengths, self.device)
 
-    def run_packed(self, forks: Sequence[Fork], attend_by_layer: Sequence[Callable[..., Tensor]]) -> Tensor:
+    def run_packed(self, forks: Sequence[Fork], attend_by_layer: Sequence[layers.Attend]) -> Tensor:
         tokens, positions = [], []
         for prefix, branches in forks:
             tokens += [prefix.inputs["input_ids"][0], *(torch.tensor(branch, dtype=torch.long) for branch in branches)]
             after = [prefix.next_position + torch.arange(len(branch)) for branch in branches]
             positions += [prefix.positions, *(steps.expand(len(prefix.positions), -1) for steps in after)]
         ids = torch.cat(tokens)  # [N]
-        hidden = self.decoder.embed_tokens(ids.to(self.device))[None]  # [1, N, H]
-        rotation = self.rotation(hidden, torch.cat(positions, 1)[:, None].to(self.device))
+        hidden = self.decoder.embed_tokens(ids.to(self.device))  # [N, H]
+        rotation = self.rotation(hidden, torch.cat(positions, 1).to(self.device))
 
         features: Sequence[Tensor] = []  # the image's embeddings, then what Qwen3-VL adds after its first layers
         if images := [self.encode_image(prefix) for prefix, _ in forks if "pixel_values" in prefix.inputs]:
             image_slots = (ids == self.hf.config.image_token_id).nonzero()[:, 0].to(self.device)
-            embeddings, *features = torch.cat(images, 1)[:, None]
-            hidden = hidden.index_copy(1, image_slots, embeddings)
+            embeddings, *features = torch.cat(images, 1)
+            hidden = hidden.index_copy(0, image_slots, embeddings)
         for depth, (layer, attend) in enumerate(zip(self.decoder.layers, attend_by_layer)):
-            hidden = layer(hidden, position_embeddings=rotation, attend=attend)
+            hidden = self.run_layer(layer, hidden, rotation, attend)
             if depth < len(features):
-                hidden = hidden.index_add(1, image_slots, features[depth])
-        return self.decoder.norm(hidden)[0]
+                hidden = hidden.index_add(0, image_slots, features[depth])
+        return self.decoder.norm(hidden)
 
-    def rotation(self, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Rotary cosines and sines for positions [1 or 3, rows, tokens]."""
-        three_axes = hasattr(self.hf.base_model, "get_rope_index")
-        return self.decoder.rotary_emb(hidden, positions.expand(3, -1, -1) if three_axes else positions[0])
+    def rotation(self, hidden: Tensor, positions: Tensor) -> layers.Rotation:
+        """Rotary cosines and sines for positions [1 or 3, N]."""
+        if hasattr(self.hf.base_model, "get_rope_index"):
+            positions = positions.expand(3, -1)[:, None]
+        cos, sin = self.decoder.rotary_emb(hidden, positions)
+        return layers.rotation(cos[0], sin[0])
 
     def encode_image(self, prefix: Prefix) -> Tensor:
         """[1 + deep layers, image tokens, H]. Computed once per step, and once more if a gradient must reach it."""
@@ -247,8 +248,8 @@ class Model:
 
         # [N, V] logits would outweigh all the other activations, so they are made in chunks, and again in backward.
         rows = max(1, LOGITS_PER_CHUNK // len(self.banned))
-        chunks = zip(self.caption_states(prompts, tokens, mask).split(rows), tokens[mask].split(rows))
-        return torch.cat([checkpoint(head, *chunk, use_reentrant=False) for chunk in chunks])
+        *chunks, last = zip(self.caption_states(prompts, tokens, mask).split(rows), tokens[mask].split(rows))
+        return torch.cat([*(loading.checkpointed(head, *chunk) for chunk in chunks), head(*last)])
 
     # Choosing among labels
 
@@ -287,33 +288,31 @@ class Model:
 
     def prefill(self, prompts: Sequence[Prefix], group_size: int, max_new_tokens: int) -> tuple[Cache, Tensor]:
         """Runs each prompt once. Returns the cache, and the state [B * G, H] that gives each row's first token."""
-        lengths, layers, first = [len(prompt) for prompt in prompts], self.decoder.layers, self.decoder.layers[0]
-        heads, head_size = self.decoder.config.num_key_value_heads, first.self_attn.head_dim
-        sizes = Sizes(len(layers), heads, head_size, len(prompts), group_size, max(lengths), max_new_tokens)
+        lengths, heads = [len(prompt) for prompt in prompts], self.decoder.layers[0].self_attn
+        shape = len(self.decoder.layers), heads.config.num_key_value_heads, heads.num_key_value_groups, heads.head_dim
+        sizes = Sizes(*shape, len(prompts), group_size, max(lengths), max_new_tokens)
         cache = self.caches.get(sizes, self.hf.dtype, self.device)
         cache.start(lengths, [prompt.next_position for prompt in prompts])
         states = []
         for chosen in batching.pack(lengths, [[1]] * len(prompts), self.micro_batch_tokens):
             forks: list[Fork] = [(prompts[index], [[]]) for index, _ in chosen]
             layout = self.layout(forks)
-            recorders = [partial(cache.record, layout, depth, chosen[0][0]) for depth in range(len(layers))]
-            states.append(self.run_packed(forks, recorders)[layout.branch_indices])
+            states.append(self.run_packed(forks, cache.recorders(layout, chosen[0][0]))[layout.branch_indices])
         return cache, torch.cat(states).repeat_interleave(group_size, 0)
 
     def decode_step(self, tokens: Tensor, positions: Tensor, caches: list[LayerCache]) -> Tensor:
         """[rows] tokens to [rows, H] states. Nothing here waits for the host, so a CUDA graph can replay it."""
-        hidden = self.decoder.embed_tokens(tokens[:, None])
-        rotation = self.rotation(hidden, positions[None, :, None])
+        hidden = self.decoder.embed_tokens(tokens)
+        rotation = self.rotation(hidden, positions[None])
         for layer, cache in zip(self.decoder.layers, caches):
             hidden = decode_layer(layer, hidden, rotation, cache)
-        return self.decoder.norm(hidden)[:, 0]
+        return self.decoder.norm(hidden)
 
     def generate(self, forks: Sequence[Fork], **options: Any) -> Any:
-        """Hugging Face's generate on every branch, with the model's stock attention. Greedy unless told otherwise."""
+        """Hugging Face's generate on every branch. Greedy unless told otherwise."""
         is_seq2seq = self.hf.config.is_encoder_decoder
         batch = self.batch(forks, pad_left=not is_seq2seq)
-        with loading.with_stock_attention(self.hf):
-            output = self.hf.generate(**batch, **options, use_cache=True, return_dict_in_generate=True)
+        output = self.hf.generate(**batch, **options, use_cache=True, return_dict_in_generate=True)
         output.sequences = output.sequences[:, 1 if is_seq2seq else batch["input_ids"].shape[1] :]  # new tokens only
         return output
 
@@ -332,7 +331,4 @@ def chosen_logprobs(logits: Tensor, banned: Tensor, temperature: float, tokens: 
     return log_softmax(logits, banned, temperature).gather(-1, tokens[:, None])[:, 0]
 
 
-@compiled_on_gpu
-def decode_layer(layer: nn.Module, hidden: Tensor, rotation: tuple[Tensor, Tensor], cache: LayerCache) -> Tensor:
-    """Compiled once for all the layers."""
-    return type(layer).forward(layer, hidden, position_embeddings=rotation, attend=cache)
+decode_layer = compiled_on_gpu(layers.decoder_layer)  # once, for all the layers

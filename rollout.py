@@ -11,15 +11,17 @@ from dataclasses import dataclass
 from itertools import product
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from model import Model, Prefix, log_softmax
 from support import cpu_kernels
+from support.compiling import compiled_on_gpu
 from support.errors import if_out_of_memory
-from support.hardware import compiled_on_gpu
 
 FREE = -1  # in `forced`: the policy chooses this token
 GREEDY = -1.0  # in place of a random number: take the likeliest token
+PAGE = 256  # tokens
 
 
 class Caption(str):
@@ -43,14 +45,28 @@ class Rollout:
         return self.mask & ~self.forced
 
 
+def pick(weights: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
+    """Lays each row's weights end to end. Returns the one that `uniform` [R, 1] falls in, and where in it: [R, 1]."""
+    ends = weights.cumsum(-1, dtype=torch.float64)  # fp32 would lose the rare tokens
+    point = uniform.clamp(0, 1 - 1e-15) * ends[:, -1:]
+    index = (ends[:, :-1] <= point).sum(-1, keepdim=True)
+    return index, 1 - (ends.gather(-1, index) - point) / weights.gather(-1, index)
+
+
+def draw(probs: Tensor, uniform: Tensor) -> Tensor:
+    """pick(probs), in two short steps: a page of the vocabulary, then a token on it. [R, V] and [R] to [R]."""
+    pages = F.pad(probs, (0, -probs.shape[1] % PAGE)).unflatten(1, (-1, PAGE))
+    page, within = pick(pages.sum(-1), uniform[:, None])
+    token, _ = pick(pages.gather(1, page[..., None].expand(-1, 1, PAGE))[:, 0], within)
+    return (page * PAGE + token)[:, 0]
+
+
 @compiled_on_gpu
 def choose(logits: Tensor, banned: Tensor, temperature: float, uniform: Tensor, forced: Tensor) -> Tensor:
     """The next token of each row, with its log-probability and the distribution's entropy: [R, 3]."""
     logprobs = log_softmax(logits, banned, temperature)  # [R, V]
     probs = logprobs.exp()
-    cumulative = probs.cumsum(-1, dtype=torch.float64)  # fp32 would lose the rare tokens
-    drawn = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)[:, 0]
-    token = torch.where(uniform == GREEDY, logprobs.max(-1).indices, drawn.clamp(max=len(banned) - 1))
+    token = torch.where(uniform == GREEDY, logprobs.max(-1).indices, draw(probs, uniform))
     token = torch.where(forced == FREE, token, forced)
     entropy = -(probs * logprobs.clamp(min=-1e4)).sum(-1)
     return torch.stack([token, logprobs.gather(-1, token[:, None])[:, 0], entropy], -1)
@@ -104,13 +120,13 @@ class Sampler:
         """The plain way: every row is a sequence of its own, with its own copy of the image."""
         steps: list[Tensor] = []
 
-        def pick(_: Tensor, logits: Tensor) -> Tensor:
+        def take_over(_: Tensor, logits: Tensor) -> Tensor:
             t = len(steps)
             steps.append(choose(logits, self.policy.banned, self.temperature, uniform[:, t], forced[:, t]))
             return torch.full_like(logits, -torch.inf).scatter(1, steps[t][:, :1].long(), 0.0)  # leave no other choice
 
         forks = [(prompt, [[]] * (len(uniform) // len(prompts))) for prompt in prompts]  # type: ignore[var-annotated]
-        self.policy.generate(forks, logits_processor=[pick], max_new_tokens=self.max_new_tokens)
+        self.policy.generate(forks, logits_processor=[take_over], max_new_tokens=self.max_new_tokens)
         return torch.stack(steps, 1)
 
     def decode_shared(self, prompts: Sequence[Prefix], uniform: Tensor, forced: Tensor) -> Tensor:
@@ -122,7 +138,7 @@ class Sampler:
         ended = torch.zeros_like(rows, dtype=torch.bool)
 
         cache, states = policy.prefill(prompts, len(uniform) // len(prompts), self.max_new_tokens)
-        with torch.inference_mode(), cpu_kernels.packed_weights(policy.decoder, policy.hf.lm_head):
+        with torch.inference_mode():
             for t in range(self.max_new_tokens):
                 step = choose(policy.logits(states), policy.banned, self.temperature, uniform[rows, t], forced[rows, t])
                 steps[rows, t] = step
@@ -136,6 +152,7 @@ class Sampler:
         return steps
 
     @torch.no_grad()
+    @if_out_of_memory("lower --sampling_tokens or --max_image_tokens")
     def run(self, prompts: Sequence[Prefix], uniform: Tensor, forced: Tensor | None) -> Rollout:
         device = self.policy.device
         uniform = uniform.to(device)
@@ -147,7 +164,7 @@ class Sampler:
         decode = self.decode_shared if shared else self.decode_with_generate
         if (self.until_stop(forced) & (forced == FREE)).any():  # cross-entropy leaves nothing to choose
             for block in self.blocks(prompts, uniform.shape[1], shared):
-                with if_out_of_memory("lower --sampling_tokens or --max_image_tokens"):
+                with cpu_kernels.packed_weights(self.policy.hf):
                     decoded = decode(prompts[block[0]], uniform[block].flatten(0, 1), forced[block].flatten(0, 1))
                 steps[block][:, :, : decoded.shape[1]] = decoded.unflatten(0, uniform[block].shape[:2])
 

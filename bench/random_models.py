@@ -61,7 +61,7 @@ def qwen(family: str, true_size: bool) -> tuple[Any, Any]:
     text["rope_parameters"] = rope | {"mrope_section": [16, 24, 24] if true_size else [4, 2, 2]}
     names = ("vision_start", "vision_end", "image", "video")
     shared = {f"{name}_token_id": token for name, token in zip(names, vision_ids)} | {"tie_word_embeddings": True}
-    vision: dict[str, Any] = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2}
+    vision: dict[str, Any] = {"depth": 2, "hidden_size": 32, "intermediate_size": 44, "num_heads": 2}
     vision |= {"out_hidden_size": text["hidden_size"], "initializer_range": 0.1}
     size = {"shortest_edge": 56 * 56, "longest_edge": 16_384 * 28 * 28}
     parts = {"tokenizer": tokenizer, "chat_template": TEMPLATE.replace("IMAGE", QWEN_IMAGE)}

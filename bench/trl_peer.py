@@ -12,7 +12,7 @@ from data import Example, batch_indices
 from model import Model
 from reward import Reward, Scorer, draw_questions
 from rollout import Caption
-from support import hardware, loading
+from support import hardware, kernels, loading
 from support.images import open_image
 from train_grpo import Settings
 
@@ -25,7 +25,7 @@ def trl_trainer(
     """`rows` captions go through the model at once. Its weights are bf16 where ours are, which is fastest."""
     dtype = hardware.dtype_for(settings.precision)
     model = transformers.AutoModelForImageTextToText.from_pretrained(settings.policy, dtype=dtype).to(hardware.device())
-    model.set_attn_implementation(loading.stock_attention(model))
+    kernels.use_flash_attn_if_installed(model)
     for module in model.model.children():
         module.requires_grad_(module is model.get_decoder() or not settings.freeze_vision)
     processor = transformers.AutoProcessor.from_pretrained(settings.policy, padding_side="left")

@@ -18,6 +18,10 @@ def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])
 
 
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
 def pack(
     prefix_lengths: Sequence[int], branch_lengths: Sequence[Sequence[int]], budget: int, shared: bool = True
 ) -> Iterator[list[tuple[int, int]]]:

@@ -5,68 +5,61 @@ P prompt tokens, T caption tokens, D head size.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from support.attention import PackedAttention
+from support.attention import Branches
+from support.batching import round_up
+from support.layers import Attend
 
 ON_GPU = torch.cuda.is_available()
 # A graph serves one shape, so on a GPU the shapes are rounded up to a few. Asking which rows have ended makes the
 # host wait for the device, so it is asked seldom.
 ROW_BUCKET, TOKEN_BUCKET, DROP_EVERY = (16, 256, 16) if ON_GPU else (1, 1, 1)
-KEEP_CACHES = ON_GPU
-
-
-def round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
+USE_GRAPHS = ON_GPU
 
 
 def scores(query: Tensor, keys: Tensor) -> Tensor:
-    """[..., queries, D] and [..., keys, D] to [..., queries, keys] in fp32: Qwen's scores are too large for bf16."""
+    """[X, queries, D] and [X, keys, D] to [X, queries, keys] in fp32: Qwen's scores are too large for bf16."""
     if keys.dtype == torch.float32:
-        return query @ keys.mT
-    product = torch.bmm(query.flatten(0, 1), keys.flatten(0, 1).mT, out_dtype=torch.float32)
-    return product.unflatten(0, query.shape[:2])
+        return torch.bmm(query, keys.mT)
+    return torch.bmm(query, keys.mT, out_dtype=torch.float32)
+
+
+def regroup(x: Tensor, indices: Tensor) -> Tensor:
+    """Picks from the first two axes, counted as one."""
+    return F.embedding(indices, x.flatten(0, 1))
 
 
 class LayerCache(NamedTuple):
-    prompt_keys: Tensor  # [B, K, P, D]
-    prompt_values: Tensor
-    keys: Tensor  # [R, K, T, D]
-    values: Tensor
+    prompts: Tensor  # [2, B * K, P, D] keys and values
+    captions: Tensor  # [2, R * K, T, D]
     step: Tensor  # [1] where this token's key goes
-    prompt: Tensor  # [R] which prompt a row continues
-    member: Tensor  # [R] its place in that prompt's group
-    mask: Tensor  # [R, 1, 1, P + T] 0 or -inf
-    group_size: int
+    by_prompt: Tensor  # [B * K, G * Q] gathers a group's queries, so that they read its prompt in one product
+    by_row: Tensor  # [R * K, Q] the way back
+    mask: Tensor  # [R * K, 1, P + T] 0 or -inf
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """One new token per row. query: [R, K * Q, 1, D]; key and value: [R, K, 1, D]. Returns [R, 1, K * Q, D]."""
-        dtype, (rows, key_heads, _, size) = self.keys.dtype, self.keys.shape
-        self.keys.index_copy_(2, self.step, key.to(dtype))
-        self.values.index_copy_(2, self.step, value.to(dtype))
-        q = query.reshape(rows, key_heads, -1, size).to(dtype)  # [R, K, Q, D]
-        on_prompt = self.by_row(scores(self.by_prompt(q), self.prompt_keys))  # [R, K, Q, P]
-        weights = (torch.cat([on_prompt, scores(q, self.keys)], -1) * scale + self.mask).softmax(-1).to(dtype)
-        on_prompt, on_own = weights.split([on_prompt.shape[-1], self.keys.shape[2]], -1)
-        output = self.by_row(self.by_prompt(on_prompt) @ self.prompt_values) + on_own @ self.values
-        return output.to(query.dtype).reshape(rows, 1, -1, size)
-
-    def by_prompt(self, rows: Tensor) -> Tensor:
-        """[R, K, Q, X] to [B, K, G * Q, X], so that a group reads its prompt's keys in one product."""
-        grid = rows.new_zeros(*self.prompt_keys.shape[:2], self.group_size, *rows.shape[2:])
-        grid[self.prompt, :, self.member] = rows
-        return grid.flatten(2, 3)
-
-    def by_row(self, grid: Tensor) -> Tensor:
-        return grid.unflatten(2, (self.group_size, -1))[self.prompt, :, self.member]
+        """One new token per row. query: [R, K * Q, D]; key and value: [R, K, D]. Returns [R, K * Q, D]."""
+        dtype = self.captions.dtype
+        self.captions.index_copy_(2, self.step, torch.cat([key, value]).view(2, -1, 1, key.shape[2]).to(dtype))
+        (prompt_keys, prompt_values), (keys, values) = self.prompts.unbind(), self.captions.unbind()
+        q = query.unflatten(1, (key.shape[1], -1)).flatten(0, 1).to(dtype)  # [R * K, Q, D]
+        on_prompt = regroup(scores(regroup(q, self.by_prompt), prompt_keys), self.by_row)  # [R * K, Q, P]
+        weights = self.mask.add(torch.cat([on_prompt, scores(q, keys)], -1), alpha=scale).softmax(-1).to(dtype)
+        on_prompt, on_own = weights.split_with_sizes([prompt_keys.shape[1], keys.shape[1]], -1)
+        from_prompt = regroup(torch.bmm(regroup(on_prompt, self.by_prompt), prompt_values), self.by_row)
+        return (from_prompt + torch.bmm(on_own, values)).to(query.dtype).view(query.shape)
 
 
 class Sizes(NamedTuple):
     layers: int
     key_heads: int
+    queries: int  # per key head
     head_size: int
     prompts: int
     group_size: int
@@ -86,7 +79,7 @@ class Cache:
     """Every tensor that a step reads or writes keeps its address, which is what lets a graph be replayed."""
 
     def __init__(self, sizes: Sizes, storage: Tensor) -> None:
-        self.group_size, rows, device = sizes.group_size, sizes.prompts * sizes.group_size, storage.device
+        self.sizes, rows, device = sizes, sizes.prompts * sizes.group_size, storage.device
         shared, own = sizes.shapes()
         self.prompt_states = storage[: shared.numel()].view(shared)
         self.states = storage[shared.numel() :][: own.numel()].view(own)
@@ -94,23 +87,27 @@ class Cache:
         self.tokens, self.first_position, self.prompt_length, self.prompt, self.member = self.row_data
         self.step = torch.zeros(1, dtype=torch.long, device=device)
         self.graphs: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        self.pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        self.pool = torch.cuda.graph_pool_handle() if USE_GRAPHS else None
         self.rows = self.written = 0
 
     def start(self, prompt_lengths: list[int], first_positions: list[int]) -> None:
         self.rows, self.written = self.row_data.shape[1], 0
         row = torch.arange(self.rows)
-        prompt, member = row // self.group_size, row % self.group_size
+        prompt, member = row // self.sizes.group_size, row % self.sizes.group_size
         per_prompt = torch.tensor([first_positions, prompt_lengths])
         self.row_data[1:] = torch.stack([*per_prompt[:, prompt], prompt, member])
 
-    def record(
-        self, attend: PackedAttention, layer: int, first: int, query: Tensor, key: Tensor, value: Tensor, scale: float
-    ) -> Tensor:
-        """Attention over a packed row of prompts `first`, `first + 1`, ..., which keeps their keys and values."""
-        for index, states in enumerate(torch.cat([key, value]).split(attend.queries.lengths, 2), first):
-            self.prompt_states[layer, :, index, :, : states.shape[2]] = states
-        return attend(query, key, value, scale)
+    def recorders(self, attend: Branches, first: int) -> list[Attend]:
+        """Per layer: attention over a packed row of prompts `first`, `first + 1`, ..., which keeps keys and values."""
+        device = self.step.device
+        prompt = (first + torch.repeat_interleave(torch.tensor(attend.lengths))).to(device)  # [N]
+        place = torch.cat([torch.arange(length) for length in attend.lengths]).to(device)
+
+        def record(states: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            states[:, prompt, :, place] = torch.stack([key, value], 1).to(states.dtype)
+            return attend(query, key, value, scale)
+
+        return [partial(record, states) for states in self.prompt_states]
 
     def drop(self, ended: Tensor) -> Tensor | slice:
         """Removes ended rows, as far as the buckets allow, and returns the places of those that stay."""
@@ -145,13 +142,18 @@ class Cache:
 
     def inputs(self, rows: int, span: int) -> tuple[Tensor, Tensor, list[LayerCache]]:
         tokens, first_position, prompt_length, prompt, member = self.row_data[:, :rows]
-        padding = torch.arange(self.prompt_states.shape[4], device=tokens.device) >= prompt_length[:, None]
-        future = torch.arange(span, device=tokens.device) > self.step
-        mask = torch.where(torch.cat([padding, future.expand(rows, -1)], 1), -torch.inf, 0.0)[:, None, None]
-        layers = [
-            LayerCache(shared[0], shared[1], own[0], own[1], self.step, prompt, member, mask, self.group_size)
-            for shared, own in zip(self.prompt_states, self.states[:, :, :rows, :, :span])
-        ]
+        _, heads, queries, _, prompts, members, longest, _ = self.sizes
+        count = partial(torch.arange, device=tokens.device)
+        places = count(prompts * heads * members * queries).view(prompts, heads, members, queries)
+        by_row = places[prompt, :, member].flatten(0, 1)
+        # The place of a row that has left takes query 0, and its result is never read.
+        by_prompt = places.new_zeros(places.numel()).scatter_(0, by_row.flatten(), count(by_row.numel()))
+        by_prompt = by_prompt.view(prompts * heads, -1)
+        padding, future = count(longest) >= prompt_length[:, None], count(span) > self.step
+        mask = torch.where(torch.cat([padding, future.expand(rows, -1)], 1), -torch.inf, 0.0)  # [R, P + T]
+        mask = mask[:, None, None].expand(-1, heads, -1, -1).flatten(0, 1)
+        by_layer = zip(self.prompt_states.flatten(2, 3), self.states[:, :, :rows, :, :span].flatten(2, 3))
+        layers = [LayerCache(shared, own, self.step, by_prompt, by_row, mask) for shared, own in by_layer]
         return tokens, first_position + self.step, layers
 
 
@@ -166,7 +168,7 @@ class Caches:
         sizes = sizes._replace(prompt_tokens=round_up(sizes.prompt_tokens, TOKEN_BUCKET))
         needed = sum(shape.numel() for shape in sizes.shapes())
         dtype = torch.float32 if device.type == "cpu" else dtype  # a CPU is slow at small bf16 products
-        if not KEEP_CACHES:  # shapes are exact, so only the prompts' padding is ever read before it is written
+        if not USE_GRAPHS:  # shapes are exact, so only the prompts' padding is ever read before it is written
             cache = Cache(sizes, torch.empty(needed, dtype=dtype, device=device))
             cache.prompt_states.zero_()
             return cache

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,35 +17,40 @@ def applies_to(tensor: Tensor) -> bool:
     return on_cpu_in_bf16 and not torch.is_grad_enabled() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
-def pack(layer: nn.Linear, rows: int) -> Tensor:
-    return torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), rows)
+class PackedLinear:
+    def __init__(self, layer: nn.Linear) -> None:
+        self.plain, self.bias = layer.weight, layer.bias
 
+    @cached_property
+    def weight(self) -> Tensor:
+        return torch.ops.mkldnn._reorder_linear_weight(self.plain.detach(), 16)
 
-def packed_linear(weight: Tensor, bias: Tensor | None, inputs: Tensor, gelu: bool = False) -> Tensor:
-    activation, form = ("gelu", "tanh") if gelu else ("none", "")
-    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, activation, [], form)
-
-
-def linear(layer: nn.Linear, inputs: Tensor, gelu: bool = False) -> Tensor:
-    """A linear layer, then tanh GELU if asked, on any device. For many rows, packing repays itself at once."""
-    if applies_to(inputs) and (rows := inputs.numel() // layer.in_features) >= 256:
-        return packed_linear(pack(layer, rows), layer.bias, inputs, gelu)
-    outputs = F.linear(inputs, layer.weight, layer.bias)
-    return F.gelu(outputs, approximate="tanh") if gelu else outputs
+    def __call__(self, inputs: Tensor, activation: str = "none", form: str = "") -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise.default(inputs, self.weight, self.bias, activation, [], form)
 
 
 @contextmanager
-def packed_weights(*modules: nn.Module) -> Iterator[None]:
-    """oneDNN lays a weight out afresh for every product. While decoding, do that once."""
-    layers = [layer for module in modules for layer in module.modules() if type(layer) is nn.Linear]
-    layers = [layer for layer in layers if applies_to(layer.weight)]
+def packed_weights(model: nn.Module) -> Iterator[None]:
+    """oneDNN lays a weight out afresh for every product. Inside this, each is laid out once, when first used."""
+    layers = [layer for layer in model.modules() if type(layer) is nn.Linear and applies_to(layer.weight)]
     for layer in layers:
-        layer.forward = partial(packed_linear, pack(layer, 16), layer.bias)  # type: ignore[method-assign]
+        layer.forward = PackedLinear(layer)  # type: ignore[method-assign, assignment]
     try:
         yield
     finally:
         for layer in layers:
             del layer.forward
+
+
+def linear_gelu(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    """A linear layer and then tanh GELU, on any device."""
+    if isinstance(layer.forward, PackedLinear):
+        return layer.forward(inputs, "gelu", "tanh")
+    return F.gelu(layer(inputs), approximate="tanh")
+
+
+def tile_mlp(mlp: Any, hidden: Tensor) -> Tensor:
+    return mlp.fc2(linear_gelu(mlp.fc1, hidden))
 
 
 def tile_attention(

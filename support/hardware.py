@@ -1,12 +1,9 @@
 """The device, its number format, and the switches that make it fast."""
 
 import ctypes
-import functools
 import os
 import platform
 import time
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -32,6 +29,7 @@ def set_up() -> None:
     if torch.cuda.is_available():
         torch.cuda.set_device(device())
         torch.backends.cuda.enable_cudnn_sdp(False)  # reported to give NaN gradients under a mask (pytorch#196678)
+        torch.set_num_threads(1)  # as in every other thread: where the counts differ, a backward pass compiles again
         return
     # oneDNN would keep kernels for a thousand shapes, twice over, and packed rows have a new shape at every step.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
@@ -42,17 +40,6 @@ def set_up() -> None:
         mallopt(fast_bins, 0)  # they would keep freed tensors from merging
         mallopt(mmap_max, 0)
         mallopt(trim_threshold, 2**31 - 1)
-
-
-def compiled_on_gpu(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Fuses the function's small kernels on a GPU. On a CPU it runs as written, and needs no compiler."""
-    compiled = functools.cache(lambda: torch.compile(function, dynamic=True))
-
-    @functools.wraps(function)
-    def run(*args: Any) -> Any:
-        return compiled()(*args) if torch.cuda.is_available() else function(*args)
-
-    return run
 
 
 class Stopwatch:

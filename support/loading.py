@@ -1,9 +1,8 @@
 """Hugging Face models and processors from a hub id or a folder, set up for training, and back to a folder."""
 
-import importlib.util
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -15,7 +14,7 @@ from safetensors import SafetensorError
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from support import attention, hardware, ranks
+from support import hardware, ranks
 from support.errors import UserError, import_extra
 
 
@@ -90,31 +89,16 @@ def cap_image_tokens(processor: Any, limit: int) -> int | None:
     return None
 
 
-def stock_attention(model: Any) -> str:
-    has_flash = model.device.type == "cuda" and model.dtype == torch.bfloat16 and importlib.util.find_spec("flash_attn")
-    return "flash_attention_2" if has_flash else "sdpa"
-
-
-@contextmanager
-def with_stock_attention(model: Any) -> Iterator[None]:
-    text = model.config.get_text_config()
-    usual = text._attn_implementation
-    text._attn_implementation = stock_attention(model) if usual == attention.BRANCHES else usual
-    try:
-        yield
-    finally:
-        text._attn_implementation = usual
-
-
 def checkpoint_layers(model: nn.Module) -> None:
-    """Recomputes each layer in the backward pass. Hugging Face's own switch needs train mode, and so dropout."""
+    """Hugging Face's own switch needs train mode, and so dropout."""
     for layer in model.modules():
         if isinstance(layer, transformers.modeling_layers.GradientCheckpointingLayer):
-            layer.forward = partial(checkpointed, layer)
+            layer.forward = partial(checkpointed, type(layer).forward, layer)
 
 
-def checkpointed(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    forward = partial(type(layer).forward, layer, **kwargs)
+def checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Keeps none of the call's activations, and makes them again in the backward pass."""
+    forward = partial(forward, **kwargs)
     return checkpoint(forward, *args, use_reentrant=False) if torch.is_grad_enabled() else forward(*args)
 
 

@@ -7,6 +7,7 @@ into one flat tensor; a step reduce-scatters the gradient, updates this rank's s
 import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from support import ranks
-from support.cache import round_up
+from support.batching import round_up
 from support.errors import UserError
 
 ALIGNMENT = 64  # elements; matrix kernels are fastest on aligned weights
@@ -45,6 +46,7 @@ class Optimizer:
         self.gradients: dict[Tensor, Tensor] = {
             weight: self.gradient[self.spans[name]].view_as(weight) for name, weight in parameters.items()
         }
+        self.stale: set[Tensor] = set()  # weights whose gradient is still the last step's
         for weight in parameters.values():
             weight.register_post_accumulate_grad_hook(self.accumulate)
         master = self.weights[self.shard].float()
@@ -53,11 +55,17 @@ class Optimizer:
     def accumulate(self, weight: Tensor) -> None:
         """Micro-batches add up in fp32."""
         assert weight.grad is not None
-        self.gradients[weight] += weight.grad
+        if weight in self.stale:  # overwriting is quicker than zeroing and adding
+            self.gradients[weight].copy_(weight.grad)
+            self.stale.remove(weight)
+        else:
+            self.gradients[weight] += weight.grad
         weight.grad = None
 
     def reduced_gradient(self) -> Tensor:
         """This rank's slice of the sum of every rank's gradient."""
+        for weight in self.stale:
+            self.gradients[weight].zero_()
         if dist.is_initialized():
             ranks.gather(None)  # over gloo, so that a dead rank is an error here and not a wait inside NCCL
             reduce_scatter(self.gradient[self.shard], self.gradient)
@@ -70,9 +78,7 @@ class Optimizer:
         squares = torch.stack([part.dot(part) for part in gradient.split(2**22)])  # one long fp32 sum would drift
         norm = math.sqrt(ranks.total(squares.double().sum().item()))
         if math.isfinite(norm):
-            if norm > self.max_grad_norm:
-                gradient *= self.max_grad_norm / norm
-            self.adamw(gradient, lr)
+            self.adamw(gradient, lr, divisor=max(1.0, norm / self.max_grad_norm))
             self.share_weights()
             self.updates, self.skips_in_a_row = self.updates + 1, 0
         else:
@@ -80,14 +86,15 @@ class Optimizer:
             ranks.say("The gradient is not finite, so this update is skipped.")
             if self.skips_in_a_row >= MOST_SKIPS_IN_A_ROW:
                 raise UserError(f"{self.skips_in_a_row} gradients in a row were not finite; try a lower --lr")
-        self.gradient.zero_()
+        self.stale = set(self.gradients)
         return norm if math.isfinite(norm) else None
 
-    def adamw(self, gradient: Tensor, lr: float) -> None:
+    def adamw(self, gradient: Tensor, lr: float, divisor: float) -> None:
         master, mean, variance, gradients = (list(flat.split(2**28)) for flat in (*self.state.values(), gradient))
         counts = [gradient.new_tensor(self.updates) for _ in master]
-        options = {"beta1": 0.9, "beta2": 0.95, "eps": 1e-8, "weight_decay": 0.0, "lr": lr}
-        adamw(master, gradients, mean, variance, [], counts, fused=True, amsgrad=False, maximize=False, **options)  # type: ignore[arg-type]
+        options: dict[str, Any] = {"beta1": 0.9, "beta2": 0.95, "eps": 1e-8, "weight_decay": 0.0, "lr": lr}
+        options |= {"grad_scale": gradient.new_tensor(divisor)}  # clips in the same pass
+        adamw(master, gradients, mean, variance, [], counts, fused=True, amsgrad=False, maximize=False, **options)
 
     def share_weights(self) -> None:
         self.weights[self.shard] = self.state["master"]

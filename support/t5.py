@@ -11,27 +11,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from support.cpu_kernels import linear
+from support.batching import by_length
+from support.cpu_kernels import linear_gelu, packed_weights
+
+CPU_TOKENS = 1024  # encoded at once: few enough to stay in a CPU's cache, and to need little padding
 
 
 def covers(config: Any) -> bool:
     return config.model_type == "t5" and config.feed_forward_proj == "gated-gelu"
 
 
-def first_logits(model: Any, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-    """[B, L] prompts, padded on the right, to [B, vocabulary]."""
-    heads, (prompts, length) = model.config.num_heads, input_ids.shape
-    hidden = model.encoder.embed_tokens(input_ids)  # [B, L, H]
-    padding = torch.where(attention_mask.bool(), 0, -torch.inf).to(hidden)[:, None]  # [B, 1, L]
-    bias = model.encoder.block[0].layer[0].SelfAttention.compute_bias(length, length) + padding[:, None]
-    for own, feed_forward in (block.layer for block in model.encoder.block):
+def encode(encoder: Any, input_ids: Tensor, padding: Tensor) -> Tensor:
+    """[B, L] tokens to [B, L, H]."""
+    hidden, length = encoder.embed_tokens(input_ids), input_ids.shape[1]
+    bias = encoder.block[0].layer[0].SelfAttention.compute_bias(length, length).contiguous() + padding[:, None]
+    for own, feed_forward in (block.layer for block in encoder.block):
         attention, normed = own.SelfAttention, own.layer_norm(hidden)
         projections = attention.q, attention.k, attention.v
-        q, k, v = (linear(layer, normed).unflatten(2, (heads, -1)).transpose(1, 2) for layer in projections)
+        q, k, v = (layer(normed).unflatten(2, (attention.n_heads, -1)).transpose(1, 2) for layer in projections)
         mixed = (q @ k.mT).add_(bias).softmax(-1) @ v  # [B, A, L, D]
-        hidden += linear(attention.o, mixed.transpose(1, 2).flatten(2))
+        hidden += attention.o(mixed.transpose(1, 2).flatten(2))
         hidden += gated(feed_forward, hidden)
-    encoded = model.encoder.final_layer_norm(hidden)
+    return encoder.final_layer_norm(hidden)
+
+
+def first_logits(model: Any, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+    """[B, L] prompts, padded on the right, to [B, vocabulary]."""
+    heads, prompts, lengths = model.config.num_heads, len(input_ids), attention_mask.sum(1).tolist()
+    encoded = model.lm_head.weight.new_zeros(*input_ids.shape, model.config.d_model)  # [B, L, H]
+    padding = torch.where(attention_mask.bool(), 0, -torch.inf).to(encoded)[:, None]  # [B, 1, L]
+    with packed_weights(model.encoder):
+        for rows in by_length(lengths, CPU_TOKENS if input_ids.is_cpu else input_ids.numel()):
+            end = lengths[rows[0]]
+            encoded[rows, :end] = encode(model.encoder, input_ids[rows, :end], padding[rows, :, :end])
 
     hidden = model.decoder.embed_tokens(input_ids.new_full([prompts], model.config.decoder_start_token_id))  # [B, H]
     for own, cross, feed_forward in (block.layer for block in model.decoder.block):
@@ -48,4 +60,4 @@ def first_logits(model: Any, input_ids: Tensor, attention_mask: Tensor) -> Tenso
 
 def gated(feed_forward: Any, hidden: Tensor) -> Tensor:
     layers, normed = feed_forward.DenseReluDense, feed_forward.layer_norm(hidden)
-    return linear(layers.wo, linear(layers.wi_0, normed, gelu=True).mul_(linear(layers.wi_1, normed)))
+    return layers.wo(linear_gelu(layers.wi_0, normed).mul_(layers.wi_1(normed)))

@@ -50,6 +50,19 @@ def load(folder, role="policy", **settings):
     return Model(folder, role, ModelSettings(**{"precision": "fp32"} | settings))
 
 
+def favour(policy, tokens, bonus):
+    head = policy.hf.lm_head
+    head.bias = torch.nn.Parameter(head.weight.new_zeros(head.out_features), requires_grad=False)
+    head.bias[tokens] = bonus
+    return policy
+
+
+def stopping_policy(folder, **settings):
+    """Its captions end at all lengths."""
+    policy = load(folder, **settings)
+    return favour(policy, policy.stop_tokens, 3.5)
+
+
 def prompts_for(policy, images=IMAGES):
     return [policy.prefix(image, INSTRUCTION) for image in images]
 
@@ -91,6 +104,13 @@ class Plain:
                 logits = (self.logits(image, caption) / temperature).masked_fill(banned, -torch.inf)
                 parts.append(logits.log_softmax(-1)[torch.arange(len(caption)), caption])
         return torch.cat(parts)
+
+
+def dense_attention(query, key, value, scale, mask):
+    """[tokens, heads, D] each, and a [queries, keys] mask."""
+    key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
+    scores = (torch.einsum("qhd,khd->hqk", query, key) * scale).masked_fill(~mask, -torch.inf)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), value)
 
 
 def gradient(model):

@@ -1,11 +1,16 @@
-"""What only a GPU can show. Nothing here downloads."""
+"""What only a GPU can show. Nothing here downloads.
+
+Each test also runs on a CPU, with stand-ins, so that a GPU's time does not go on faults in the tests.
+"""
 
 import pytest
 import torch
+from graphs import use_graphs
 from helpers import (
     FAMILIES,
     IMAGES,
     Plain,
+    dense_attention,
     gradient,
     load,
     prompts_for,
@@ -15,42 +20,49 @@ from helpers import (
     run,
 )
 
-from rollout import Sampler
-from support import attention, cache
+from rollout import FREE, Sampler
+from support import attention
 from support.optimizer import Optimizer
 
-pytestmark = pytest.mark.gpu
+
+@pytest.fixture(autouse=True, params=[pytest.param("cuda", marks=pytest.mark.gpu), "cpu"])
+def device(request):
+    if request.param == "cpu" and torch.cuda.is_available():
+        pytest.skip("models load onto the GPU")
+    return torch.device(request.param)
 
 
-def test_the_flash_kernel_equals_the_loop_with_gradients(monkeypatch):
-    attend = attention.PackedAttention([150, 37], [[20, 0, 141], [3]], torch.device("cuda"))
-    inputs = [torch.randn(1, heads, 351, 128, device="cuda").bfloat16().requires_grad_() for heads in (16, 2, 2)]
-    direction = torch.randn(1, 351, 16, 128, device="cuda")
-
-    def compute(dtype):
-        output = attend(*(part.to(dtype) for part in inputs), 128**-0.5)
-        return output, *torch.autograd.grad((output * direction).sum(), inputs)
-
-    for flash, exact in zip(compute(torch.bfloat16), compute(torch.float32)):
-        assert relative_error(flash, exact) < 0.02
+@pytest.mark.parametrize(("causal", "key_heads", "size"), [(True, 2, 128), (False, 16, 80)], ids=["decoder", "tower"])
+def test_bf16_attention_equals_a_dense_masks_with_gradients(device, causal, key_heads, size):
+    lengths = [150, 20, 141, 37, 3]
+    mask = torch.block_diag(*(torch.ones(length, length, device=device) for length in lengths)).bool()
+    attend = attention.Windows(lengths, device)
+    if causal:
+        mask[:311, :150] = mask[311:, 311:348] = True
+        mask, attend = mask.tril(), attention.Branches([150, 37], [[20, 0, 141], [3]], device)
+    inputs = [torch.randn(351, n, size, device=device).bfloat16().requires_grad_() for n in (16, key_heads, key_heads)]
+    direction = torch.randn(351, 16, size, device=device)
+    outputs = attend(*inputs, size**-0.5), dense_attention(*(part.float() for part in inputs), size**-0.5, mask)
+    for ours, exact in zip(*((out, *torch.autograd.grad((out * direction).sum(), inputs)) for out in outputs)):
+        assert relative_error(ours, exact) < 0.02
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_graphs_match_eager_decoding_also_after_an_update(tiny, family, monkeypatch):
-    monkeypatch.setattr(cache, "TOKEN_BUCKET", 16)
+    use_graphs(monkeypatch)
+    monkeypatch.setattr("support.cpu_kernels.applies_to", lambda _: False)  # a graph would keep the packed weights
     policy = load(tiny(family), precision="bf16")
     policy.unfreeze(freeze_vision=False)
-    optimizer, sampler, history = Optimizer(policy.hf), Sampler(policy, 48), []
-    tokens, mask = random_captions(policy, torch.arange(8, 48).view(2, 20).tolist())
-    forced = torch.nn.functional.pad(torch.where(mask, tokens, policy.stop_tokens[0]), (0, 1), value=-1)
-    forced[..., -1] = torch.where(mask.all(-1), -1, policy.stop_tokens[0])  # something is left to choose
+    optimizer, sampler, history = Optimizer(policy.hf), Sampler(policy, 24), []
+    tokens, mask = random_captions(policy, torch.arange(4, 24).view(2, 10).tolist())
+    forced = torch.nn.functional.pad(torch.where(mask, tokens, policy.stop_tokens[0]), (0, 1), value=FREE)
     for _ in range(2):
-        replayed = sampler.sample(prompts_for(policy), 20, [1, 2], forced)
+        replayed = sampler.sample(prompts_for(policy), 10, [1, 2], forced)
         [kept] = policy.caches.kept.values()
         assert len(kept.graphs) > 2
         with monkeypatch.context() as patch, torch.compiler.set_stance("force_eager"):
             patch.setattr(kept, "pool", None)
-            eager = sampler.sample(prompts_for(policy), 20, [1, 2], forced)
+            eager = sampler.sample(prompts_for(policy), 10, [1, 2], forced)
         history.append(replayed.logprobs[replayed.forced])
         assert (history[-1] - eager.logprobs[replayed.forced]).abs().mean() < 0.02
         policy.logprobs(prompts_for(policy), tokens, mask, 1.0).sum().backward()
@@ -61,7 +73,7 @@ def test_graphs_match_eager_decoding_also_after_an_update(tiny, family, monkeypa
 @pytest.mark.parametrize("family", FAMILIES)
 def test_bf16_error_on_long_captions_is_at_most_twice_the_plain_computations(tiny, family):
     policy = load(tiny(family), precision="bf16")
-    policy.unfreeze(freeze_vision=False)
+    policy.unfreeze(freeze_vision=False, checkpointing=True)
     tokens, mask = random_captions(policy, [[300, 90, 512], [140, 250, 3]])
     results = []
     for model in (policy, Plain(tiny(family), torch.bfloat16), Plain(tiny(family), torch.float32)):
@@ -72,8 +84,10 @@ def test_bf16_error_on_long_captions_is_at_most_twice_the_plain_computations(tin
         assert relative_error(ours, exact) <= 2 * relative_error(plain, exact)
 
 
-def test_a_run_saves_and_resumes_under_nccl(flags, tmp_path, data):
-    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={min(2, torch.cuda.device_count())}"]
+def test_a_run_saves_and_resumes_under_torchrun(flags, tmp_path, data):
+    """On a GPU that is NCCL, even with one rank."""
+    count = 2 if torch.cuda.device_count() > 1 else 1
+    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={count}"]
     for steps in (2, 4):
         finished = run(*torchrun, "train_grpo.py", *flags(steps=steps, precision="bf16", eval_data=data))
         assert finished.returncode == 0, finished.stderr

@@ -3,7 +3,7 @@ import torch
 import transformers
 from helpers import FAMILIES, IMAGES, Plain, gradient, load, noise_image, prompts_for, random_captions, relative_error
 
-from support import attention, batching, loading
+from support import batching, loading
 from support.errors import UserError
 
 LENGTHS = [[5, 1, 9], [0, 7, 3]]
@@ -45,11 +45,15 @@ def test_checkpointing_recomputes_and_so_stores_less(tiny):
 
 
 def test_the_head_in_chunks_equals_the_head_at_once(tiny, monkeypatch):
-    policy = load(tiny("idefics3"))
-    arguments = prompts_for(policy), *random_captions(policy, LENGTHS), 1.0
-    whole = policy.logprobs(*arguments)
-    monkeypatch.setattr("model.LOGITS_PER_CHUNK", 4 * len(policy.banned))
-    assert relative_error(policy.logprobs(*arguments), whole) < 1e-6
+    policy, results = load(tiny("idefics3")), []
+    policy.unfreeze(freeze_vision=True)
+    for rows in (1000, 4):
+        monkeypatch.setattr("model.LOGITS_PER_CHUNK", rows * len(policy.banned))
+        policy.hf.zero_grad()
+        (logprobs := policy.logprobs(prompts_for(policy), *random_captions(policy, LENGTHS), 1.0)).sum().backward()
+        results.append((logprobs, gradient(policy.hf)))
+    for whole, chunked in zip(*results):
+        assert relative_error(chunked, whole) < 1e-6
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -140,29 +144,6 @@ def test_lora_trains_adapters_alone_and_saves_a_plain_model(tiny, family, tmp_pa
     assert relative_error(after, before) > 1e-3
     loading.save_pretrained(policy.hf, policy.prompter.processor, tmp_path)
     assert relative_error(Plain(tmp_path).logprobs(IMAGES, *captions, policy.banned), after) < 1e-5
-
-
-def test_the_flash_call_gets_the_arguments_that_make_it_equal_the_loop(monkeypatch):
-    """The kernel needs a GPU. Here its documented behaviour stands in, with torch 2.11's signature."""
-
-    def documented(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale, window_size):
-        assert key.shape[1] == query.shape[1]
-        assert cu_seq_q.dtype == cu_seq_k.dtype == torch.int32
-        assert (max_q, max_k) == (cu_seq_q.diff().max(), cu_seq_k.diff().max())
-        outputs = []
-        for q0, q1, k0, k1 in zip(cu_seq_q, cu_seq_q[1:], cu_seq_k, cu_seq_k[1:]):
-            scores = torch.einsum("qhd,khd->hqk", query[q0:q1], key[k0:k1]) * scale
-            if window_size == (-1, 0):
-                scores = scores.masked_fill(torch.arange(k0 - k1, 0) > torch.arange(q0 - q1, 0)[:, None], -torch.inf)
-            outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), value[k0:k1]))
-        return torch.cat(outputs)
-
-    attend = attention.PackedAttention([5, 3], [[2, 0, 4], [3]], torch.device("cpu"))
-    query, key, value = torch.randn(1, 4, 17, 8), torch.randn(1, 2, 17, 8), torch.randn(1, 2, 17, 8)
-    looped = attend(query, key, value, 0.3)
-    monkeypatch.setattr(attention, "has_flash_kernel", lambda _: True)
-    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", documented)
-    assert relative_error(attend(query, key, value, 0.3), looped) < 1e-6
 
 
 def test_packing_takes_every_branch_once_within_the_budget():

@@ -4,27 +4,13 @@ from itertools import chain
 
 import pytest
 import torch
-from helpers import FAMILIES, IMAGES, Plain, load, prompts_for
+from graphs import use_graphs
+from helpers import FAMILIES, IMAGES, Plain, favour, load, prompts_for, stopping_policy
 
-import model
 import rollout
 from rollout import FREE, Sampler
-from support import cache
 
 KINDS = ["fast", "generate"]
-
-
-def favour(policy, tokens, bonus):
-    head = policy.hf.lm_head
-    head.bias = torch.nn.Parameter(head.weight.new_zeros(head.out_features), requires_grad=False)
-    head.bias[tokens] = bonus
-    return policy
-
-
-def stopping_policy(folder, **settings):
-    """Its captions end at all lengths."""
-    policy = load(folder, **settings)
-    return favour(policy, policy.stop_tokens, 3.5)
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "llava"])
@@ -38,12 +24,11 @@ def test_greedy_and_beam_captions_equal_generates(tiny, family):
             assert tokens[mask].tolist() == theirs[0, inputs["input_ids"].shape[1] :].tolist()
 
 
-@pytest.mark.parametrize("buckets", [(1, 1, 1), (4, 8, 3)], ids=["exact", "rounded as on a GPU"])
+@pytest.mark.parametrize("graphs", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_both_samplers_agree_with_each_other_and_the_trainer(tiny, family, buckets, monkeypatch):
-    for name, value in zip(("ROW_BUCKET", "TOKEN_BUCKET", "DROP_EVERY"), buckets):
-        monkeypatch.setattr(cache, name, value)
-    monkeypatch.setattr(cache, "KEEP_CACHES", buckets[0] > 1)
+def test_both_samplers_agree_with_each_other_and_the_trainer(tiny, family, graphs, monkeypatch):
+    if graphs:
+        use_graphs(monkeypatch)
     policy = stopping_policy(tiny(family))
     prompts = prompts_for(policy)
     Sampler(policy, 20).sample(prompts[::-1], 6, [8, 9])  # leaves its keys in a cache that is kept
@@ -154,17 +139,13 @@ def test_forced_starts_come_from_the_references(tiny, kind):
     assert (sampler.reference_starts(references, 2, [0, 0], 0) == FREE).all()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_decode_step_traces_whole_and_once_for_all_layers(tiny, family, monkeypatch):
-    """What a GPU compiles has no graph break, and so no wait for the host."""
-    policy = stopping_policy(tiny(family))
-    prompts, graphs = prompts_for(policy), []
-    eager = Sampler(policy, 20).sample(prompts, 6, [1, 2])
-    torch.compiler.reset()
-    for name, value in {"ROW_BUCKET": 4, "TOKEN_BUCKET": 8, "DROP_EVERY": 2, "KEEP_CACHES": True}.items():
-        monkeypatch.setattr(cache, name, value)
-    options = {"backend": lambda graph, _: graphs.append(graph) or graph, "fullgraph": True, "dynamic": True}
-    monkeypatch.setattr(model, "decode_layer", torch.compile(model.decode_layer.__wrapped__, **options))
-    monkeypatch.setattr(rollout, "choose", torch.compile(rollout.choose.__wrapped__, **options))
-    assert torch.equal(Sampler(policy, 20).sample(prompts, 6, [1, 2]).tokens, eager.tokens)
-    assert 2 <= len(graphs) <= 6
+@pytest.mark.parametrize("vocabulary", [3, rollout.PAGE, 1000])
+def test_drawing_by_pages_equals_drawing_from_the_whole_vocabulary(vocabulary):
+    torch.manual_seed(0)
+    logits = (4 * torch.randn(500, vocabulary)).masked_fill(torch.rand(500, vocabulary) < 0.5, -torch.inf)
+    logits[:, 1], logits[:, 0], logits[:, -1], logits[::2, 200:800] = 0, -torch.inf, -torch.inf, -torch.inf
+    probs, uniform = logits.softmax(-1), torch.rand(500, dtype=torch.float64)
+    ends = probs.double().cumsum(-1)
+    assert torch.equal(rollout.draw(probs, uniform), torch.searchsorted(ends, uniform[:, None] * ends[:, -1:])[:, 0])
+    for extreme in (0, 1 - 2**-53):
+        assert (probs.gather(1, rollout.draw(probs, uniform * 0 + extreme)[:, None]) > 0).all()

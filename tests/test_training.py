@@ -160,6 +160,16 @@ def test_the_optimizer_equals_torchs_adamw_with_clipping():
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
+def test_a_weight_that_a_step_does_not_reach_has_no_gradient_left_from_the_last():
+    layer = torch.nn.Linear(2, 2)
+    optimizer = Optimizer(layer)
+    (layer.weight.sum() + 5 * layer.bias.sum()).backward()
+    optimizer.step(0.1)
+    for _ in range(3):
+        layer.weight.sum().backward()
+    assert [optimizer.step(0.1), optimizer.step(0.1)] == [6, 0]
+
+
 def test_a_non_finite_gradient_skips_the_step_and_several_stop_the_run():
     layer = torch.nn.Linear(2, 2)
     before, optimizer = layer.weight.clone(), Optimizer(layer)
@@ -240,7 +250,7 @@ def test_each_place_in_each_step_has_a_seed_of_its_own(flags):
 
 
 def test_a_fault_in_the_sampler_stops_the_run(flags, monkeypatch):
-    monkeypatch.setattr("support.cache.Cache.record", lambda _, attend, layer, first, *inputs: attend(*inputs))
+    monkeypatch.setattr("support.cache.Cache.recorders", lambda _, attend, first: [attend] * 2)
     with pytest.raises(UserError, match="a fast path is wrong"):
         train(flags())
 

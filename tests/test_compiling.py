@@ -1,0 +1,62 @@
+"""The functions that a GPU compiles, compiled here."""
+
+import shutil
+from functools import partial
+
+import pytest
+import torch
+from graphs import use_a_gpus_shapes_without_graphs
+from helpers import FAMILIES, gradient, prompts_for, relative_error, stopping_policy
+
+from rollout import Sampler
+from support import compiling
+
+
+@pytest.fixture
+def compile_with(monkeypatch):
+    """Turns compiling on, with no graph break allowed: a break is a wait for the host."""
+
+    def switch(**options):
+        stock = partial(torch.compile, fullgraph=True, **options)
+        monkeypatch.setattr(torch, "compile", stock)
+        monkeypatch.setattr(compiling, "ENABLED", True)
+
+    use_a_gpus_shapes_without_graphs(monkeypatch)
+    monkeypatch.setattr(compiling, "ENABLED", False)
+    yield switch
+    torch.compiler.reset()
+    compiling.compiled.cache_clear()
+
+
+def sample_and_train(policy, group_size=6, max_new_tokens=20):
+    prompts = prompts_for(policy)
+    sampled = Sampler(policy, max_new_tokens, 0.7).sample(prompts, group_size, [1, 2])
+    policy.hf.zero_grad()
+    policy.logprobs(prompts, sampled.tokens, sampled.mask, 0.7).sum().backward()
+    return sampled.tokens, sampled.logprobs, gradient(policy.hf)
+
+
+@pytest.mark.parametrize(("family", "lora_rank"), [*((family, 0) for family in FAMILIES), ("qwen2_5_vl", 4)])
+def test_each_traces_whole_and_not_again_for_new_sizes(tiny, family, lora_rank, compile_with):
+    policy, graphs = stopping_policy(tiny(family)), []
+    policy.unfreeze(freeze_vision=False, checkpointing=True, lora_rank=lora_rank)
+    tokens, _, eager = sample_and_train(policy, group_size=8)  # 16 rows, which is also the head size
+    compile_with(backend=lambda graph, _, **__: graphs.append(graph) or graph)
+    traced_tokens, _, traced = sample_and_train(policy, group_size=8)
+    assert torch.equal(traced_tokens, tokens)
+    assert relative_error(traced, eager) < 1e-5
+    count = len(graphs)
+    sample_and_train(policy, group_size=10, max_new_tokens=28)
+    assert 5 <= count == len(graphs) <= 20
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="inductor needs a compiler")
+def test_inductors_kernels_equal_eager_in_both_directions(tiny, compile_with, monkeypatch):
+    policy = stopping_policy(tiny("qwen2_5_vl"))
+    policy.unfreeze(freeze_vision=False, checkpointing=True)
+    monkeypatch.setattr("model.LOGITS_PER_CHUNK", 40 * len(policy.banned))
+    eager = sample_and_train(policy)
+    compile_with()
+    for fused, plain in zip(sample_and_train(policy), eager):
+        assert relative_error(fused, plain) < 1e-5
+    assert not torch.equal(gradient(policy.hf), eager[2])  # other kernels round differently, so they did run
