@@ -53,11 +53,11 @@ def report(settings: Settings, ours: dict[str, float]) -> None:
     decode = ((layers + head) * int(lengths.max()) + per_token * cached_tokens) * dtype.itemsize / bandwidth
     prefill = (tower + 2 * layers * prompts) / flops
     reward = 2 * layers * (captions + lengths.numel() * QUESTIONS * QUESTION_TOKENS) / flops
-    floors = {"sample": prefill + decode, "reward": reward, "update": update / flops}
+    floors = {"prefill": prefill, "decode": decode, "reward": reward, "update": update / flops}
 
     print(f"Measured rates: {flops / 1e12:.2f} TFLOP/s, {bandwidth / 1e9:.0f} GB/s")
     for phase, least in floors.items():
         print(f"{phase:7} {ours[f'seconds_{phase}']:.2f} s, floor {least:.2f} s")
     print(f"step    {ours['seconds']:.2f} s, which is {ours['seconds'] / sum(floors.values()):.1f}x the floor")
-    print(f"sampling: {captions / ours['seconds_sample']:,.0f} tokens/s with prefill; limit {captions / decode:,.0f}")
+    print(f"decode: {captions / ours['seconds_decode']:,.0f} tokens/s; the bandwidth allows {captions / decode:,.0f}")
     print(f"update: {floors['update'] / ours['seconds_update']:.0%} of the measured FLOP/s")

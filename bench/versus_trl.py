@@ -14,7 +14,7 @@ import resource
 import subprocess
 import sys
 import tempfile
-import time
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -27,6 +27,9 @@ from support.batching import prefetched
 from support.settings import parse_settings
 from train_grpo import Settings, Trainer, load_data
 
+Arm = tuple[str, int]  # a trainer, and the captions in its micro-batch if it is TRL
+TRL_ROWS = {"demo": [2, 16], "paper": [2, 4], "tiny": [4]}  # the demo's are the best that we found for either allocator
+
 
 def peak_gb() -> float:
     return (torch.cuda.max_memory_allocated() or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024) / 1e9
@@ -36,8 +39,23 @@ def time_ours(settings: Settings, lengths: torch.Tensor | None) -> list[dict[str
     trainer = Trainer(settings, *load_data(settings))
     if lengths is not None:
         workloads.end_captions_at(trainer.sampler, lengths)
-    batches = prefetched(trainer.batch, range(settings.steps))
-    return [trainer.step(step, batches).metrics | {"peak_gb": peak_gb()} for step in range(settings.steps)]
+    batches, prefill, prefills = prefetched(trainer.batch, range(settings.steps)), trainer.policy.prefill, []
+
+    def timed_prefill(*args: Any) -> Any:
+        watch = hardware.Stopwatch()
+        watch.lap("before")
+        result = prefill(*args)
+        watch.lap("prefill")
+        prefills.append(watch.laps["seconds_prefill"])
+        return result
+
+    trainer.policy.prefill = timed_prefill  # type: ignore[method-assign, assignment]
+    steps = []
+    for step in range(settings.steps):
+        prefills.clear()
+        steps.append(trainer.step(step, batches).metrics | {"peak_gb": peak_gb()})
+        steps[-1] |= {"seconds_prefill": sum(prefills), "seconds_decode": steps[-1]["seconds_sample"] - sum(prefills)}
+    return steps
 
 
 def time_trl(settings: Settings, lengths: torch.Tensor | None, rows: int, options: str) -> list[dict[str, Any]]:
@@ -77,14 +95,15 @@ def worker(args: argparse.Namespace, flags: list[str]) -> None:
     if args.worker == "ours":
         steps = time_ours(settings, lengths)
     else:
-        rows = {"trl": 16, "trl+malloc": 2}[args.worker] if args.workload == "demo" else 4  # 4 is an untried guess
-        steps = time_trl(settings, lengths, args.trl_rows or rows, args.trl_options)
+        steps = time_trl(settings, lengths, args.trl_rows[0], args.trl_options)
     print("\n" + json.dumps({"steps": steps[1:], "peak_gb": peak_gb()}))  # the first step warms up
 
 
 def measure(workload: str, trainer: str, flags: list[str]) -> dict[str, Any]:
     command = [sys.executable, "-m", "bench.versus_trl", workload, f"--worker={trainer}", *flags]
     finished = subprocess.run(command, capture_output=True, text=True)
+    if trainer != "ours" and "OutOfMemoryError" in finished.stderr:
+        raise MemoryError
     if finished.returncode:
         sys.exit(f"{trainer} failed:\n{finished.stderr[-3000:]}")
     return json.loads(finished.stdout.splitlines()[-1])
@@ -96,6 +115,23 @@ def medians(runs: list[dict[str, Any]]) -> dict[str, float]:
     return {name: median(step[name] for step in steps) for name in names} | {"peak_gb": max(r["peak_gb"] for r in runs)}
 
 
+def alternate(workload: str, arms: list[Arm], rounds: int, flags: list[str]) -> dict[Arm, dict[str, float]]:
+    """The medians of each arm that fits in memory."""
+    runs: dict[Arm, list[dict[str, Any]]] = {arm: [] for arm in arms}
+    for _ in range(rounds):
+        for name, rows in list(runs):
+            label = f"{name} at {rows} rows" if rows else name
+            try:
+                runs[name, rows].append(run := measure(workload, name, [*flags, f"--trl_rows={rows}"]))
+            except MemoryError:
+                del runs[name, rows]
+                print(f"{label}: out of memory", flush=True)
+                continue
+            seconds = ", ".join(f"{step['seconds']:.2f}" for step in run["steps"])
+            print(f"{label}: steps of {seconds} s in {run['peak_gb']:.1f} GB", flush=True)
+    return {arm: medians(measured) for arm, measured in runs.items()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
@@ -104,7 +140,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--timed_steps", type=int, default=3, help="per round, after one that warms up")
     parser.add_argument(
-        "--trl_rows", type=int, help="captions in TRL's micro-batch; default: the fastest that we found"
+        "--trl_rows", type=int, nargs="+", help="sizes of TRL's micro-batch to try; the fastest that fits counts"
     )
     parser.add_argument("--trl_options", default="{}", help="further GRPOConfig entries, as JSON")
     parser.add_argument("--worker", choices=["ours", "trl", "trl+malloc"], help=argparse.SUPPRESS)
@@ -119,20 +155,19 @@ def main() -> None:
             flags = workloads.random_workload(Path(folder), args.workload == "paper", *sizes)
             torch.cuda.empty_cache()
         flags += [f"--out={folder}/out", "--eval_data=", f"--steps={args.timed_steps + 1}"]
-        runs: dict[str, list[dict[str, Any]]] = {"ours": [], "trl": []}
-        if not torch.cuda.is_available():
-            runs["trl+malloc"] = []
-        for name in list(runs) * args.rounds:
-            started = time.perf_counter()
-            runs[name].append(measure(args.workload, name, flags + sys.argv[2:]))
-            seconds = ", ".join(f"{step['seconds']:.2f}" for step in runs[name][-1]["steps"])
-            print(f"{name}: steps of {seconds} s; {time.perf_counter() - started:.0f} s in all", flush=True)
-        ours = medians(runs["ours"])
-        for name, figures in ((name, medians(measured)) for name, measured in runs.items()):
-            speed, memory = figures["seconds"] / ours["seconds"], ours["peak_gb"] / figures["peak_gb"]
-            print(f"{name}:", "  ".join(f"{key} {value:.2f}" for key, value in figures.items()))
-            if name != "ours":
-                print(f"  we have {speed:.1f}x its speed, in {memory:.2f}x its memory")
+        peers = ["trl"] if torch.cuda.is_available() else ["trl", "trl+malloc"]
+        arms = [("ours", 0), *product(peers, args.trl_rows or TRL_ROWS[args.workload])]
+        found = alternate(args.workload, arms, args.rounds, flags + sys.argv[2:])
+        ours = found["ours", 0]
+        print("ours:", "  ".join(f"{key} {value:.2f}" for key, value in ours.items()))
+        for peer in peers:
+            fitted = [(figures["seconds"], rows) for (name, rows), figures in found.items() if name == peer]
+            if not fitted:
+                sys.exit(f"{peer} ran out of memory at every size: lower --trl_rows, or set --freeze_vision")
+            theirs = found[peer, rows := min(fitted)[1]]
+            speed, memory = theirs["seconds"] / ours["seconds"], ours["peak_gb"] / theirs["peak_gb"]
+            print(f"{peer} at {rows} rows:", "  ".join(f"{key} {value:.2f}" for key, value in theirs.items()))
+            print(f"  we have {speed:.1f}x its speed, in {memory:.2f}x its memory")
         if args.workload != "demo":
             floor.report(parse_settings(Settings, None, flags + extra), ours)
 
