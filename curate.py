@@ -18,7 +18,7 @@ from typing import Any
 
 from PIL.Image import Image
 
-from data import Example, Question, describe, load_examples, to_row
+from data import Example, Question, load_and_report, to_row
 from evaluate import prepare_prompts
 from model import Model
 from reward import likeliest_options, question_text
@@ -50,13 +50,6 @@ Dropped = tuple[Example, str, dict[str, Any]]  # the image or question, the reas
 class StageSettings(CommonSettings):
     data: str = setting(MISSING, "a data file, a folder of images or a hub data set id")
     split: str = setting("", "the split to take, in files that have splits; empty: all rows")
-
-
-def load(source: str, image_root: str, split: str = "", check_images: bool = False) -> list[Example]:
-    examples, left_out = load_examples(source, image_root, split, check_images)
-    if left_out:
-        ranks.say(f"{source}: left out {describe(left_out)}")
-    return examples
 
 
 def in_batches(
@@ -105,7 +98,7 @@ def collect(settings: Collect, examples: list[Example], journal: Journal) -> Ite
     held_out = {
         f"{source}: {example.id}": example
         for source in settings.eval_data
-        for example in load(source, settings.image_root, check_images=True)
+        for example in load_and_report(source, settings.image_root)
     }
     pending = journal.pending({example.id: example for example in examples})
     vlm = Model(settings.model, "model", settings) if settings.model and pending else None
@@ -324,7 +317,7 @@ NO_REPLY = "no reply from the server"
 
 
 def main(stage: str, settings: StageSettings) -> None:
-    examples = load(settings.data, settings.image_root, settings.split, check_images=stage != "collect")
+    examples = load_and_report(settings.data, settings.image_root, settings.split, check_images=stage != "collect")
     out = Path(settings.out)
     dropped_file = out.with_suffix(".dropped.jsonl")
     this_job = {"stage": stage, **identity(settings), "the content of data": files.fingerprint(examples)}

@@ -79,6 +79,15 @@ def load_examples(
     return list(examples.values()), left_out
 
 
+def load_and_report(source: str, image_root: str = "", split: str = "", check_images: bool = True) -> list[Example]:
+    examples, left_out = load_examples(source, image_root, split, check_images)
+    if os.environ.get("RANK", "0") == "0":
+        print(
+            f"{source}: {len(examples):,} images" + (f"; left out {describe(left_out)}" if left_out else ""), flush=True
+        )
+    return examples
+
+
 def _in_split(row_split: str, wanted: str) -> bool:
     return not row_split or wanted in ("", row_split) or (row_split, wanted) == ("restval", "train")
 

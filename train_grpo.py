@@ -12,7 +12,6 @@ Axes: B images on this rank, G captions per image, T caption tokens, N tokens in
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import MISSING, dataclass
 from typing import Any, Literal
@@ -21,7 +20,7 @@ import torch
 from torch import Tensor
 
 from advantage import Estimator, Kind, LearnedBaseline
-from data import Example, batch_indices, describe, keep_usable, load_examples
+from data import Example, batch_indices, keep_usable, load_and_report
 from evaluate import INSTRUCTION, evaluate_held_out, prepare_prompts
 from model import Model, Prefix
 from reward import JUDGE_PROMPT, Reward, Scorer, draw_questions
@@ -227,7 +226,7 @@ class Trainer:
         micro_batches = list(self.policy.micro_batches(prompts, rollout.mask & has_gradient))
 
         old, reference = torch.zeros_like(advantages), torch.zeros_like(advantages)  # [B, G, T] log-probabilities
-        seen = defaultdict(list)  # for the logs
+        seen = []  # for the logs
         for update in range(settings.updates_per_rollout):
             for mask in micro_batches:
                 if update == 0 and self.reference:
@@ -239,31 +238,26 @@ class Trainer:
                 forced = rollout.forced[mask]
                 loss, kl, clipped = token_losses(logprobs, old[mask], anchor, advantages[mask], forced, settings)
                 (loss * weights[mask]).sum().backward()
-                seen["loss"].append(loss.detach())
-                seen["cross_entropy"].append(-logprobs.detach()[forced])
-                seen["kl"].append(kl.detach()[~forced & (self.reference is not None)])
-                seen["clip_fraction"].append(clipped[~forced])
+                seen.append(step_log.token_figures(loss, logprobs, kl, clipped, forced, self.reference is not None))
 
             gap = require_agreement((old - rollout.logprobs)[rollout.sampled & has_gradient], settings.temperature)
             grad_norm = self.optimizer.step(lr)
 
-        means = ranks.means({name: torch.cat(parts) for name, parts in seen.items()})
-        return means | {"logprob_gap": gap, "grad_norm": grad_norm, "lr": lr}
+        return step_log.token_means(seen) | {"logprob_gap": gap, "grad_norm": grad_norm, "lr": lr}
 
     def evaluate(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         return evaluate_held_out(self.sampler, self.scorer, self.held_out, self.settings.instruction)
 
 
 def load_data(settings: Settings) -> tuple[list[Example], list[Example]]:
-    def load(source: str, split: str) -> list[Example]:
-        examples, left_out = load_examples(source, settings.image_root, split)
-        ranks.say(f"{source}: {len(examples):,} images" + (f"; left out {describe(left_out)}" if left_out else ""))
-        return examples
-
     terms = parse_reward(settings.reward)
     needs = {"questions": needs_questions(terms), "captions": needs_references(terms) or settings.forced_tokens > 0}
-    train = keep_usable(load(settings.train_data, "train"), settings.train_data, **needs)
-    return train, load(settings.eval_data, settings.eval_split) if settings.eval_data else []
+    train = keep_usable(
+        load_and_report(settings.train_data, settings.image_root, "train"), settings.train_data, **needs
+    )
+    return train, load_and_report(
+        settings.eval_data, settings.image_root, settings.eval_split
+    ) if settings.eval_data else []
 
 
 def main(settings: Settings) -> None:

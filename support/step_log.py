@@ -14,6 +14,23 @@ class StepLog(NamedTuple):
     unreadable: list[str]
 
 
+def token_figures(
+    loss: Tensor, logprobs: Tensor, kl: Tensor, clipped: Tensor, forced: Tensor, has_reference: bool
+) -> dict[str, Tensor]:
+    """Of one micro-batch: each figure, at the tokens that it applies to."""
+    return {
+        "loss": loss.detach(),
+        "cross_entropy": -logprobs.detach()[forced],
+        "kl": kl.detach()[~forced & has_reference],
+        "clip_fraction": clipped[~forced],
+    }
+
+
+def token_means(seen: list[dict[str, Tensor]]) -> dict[str, float | None]:
+    names = seen[0] if seen else ()
+    return ranks.means({name: torch.cat([figures[name] for figures in seen]) for name in names})
+
+
 def describe(batch: Any, rollout: Any, scores: Any, advantages: Tensor, metrics: dict[str, Any]) -> StepLog:
     rewards = scores.total  # [B, G]
     spread = rewards.amax(1) - rewards.amin(1)
