@@ -252,12 +252,10 @@ class Trainer:
 def load_data(settings: Settings) -> tuple[list[Example], list[Example]]:
     terms = parse_reward(settings.reward)
     needs = {"questions": needs_questions(terms), "captions": needs_references(terms) or settings.forced_tokens > 0}
-    train = keep_usable(
-        load_and_report(settings.train_data, settings.image_root, "train"), settings.train_data, **needs
-    )
-    return train, load_and_report(
-        settings.eval_data, settings.image_root, settings.eval_split
-    ) if settings.eval_data else []
+    root = settings.image_root
+    train = load_and_report(settings.train_data, root, "train")
+    held_out = load_and_report(settings.eval_data, root, settings.eval_split) if settings.eval_data else []
+    return keep_usable(train, settings.train_data, **needs), held_out
 
 
 def main(settings: Settings) -> None:
