@@ -80,8 +80,10 @@ def collate(rows: Sequence[dict[str, Tensor]], pad_left: bool) -> dict[str, Tens
 
 def prefetched(prepare: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """map(prepare, items), with the next result made in the background while this one is used."""
-    # One torch thread: a second OpenMP team would slow every operation of the first.
-    with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,)) as background:
+    # On a CPU, a second OpenMP team would slow every operation of the first. On a GPU the count is left alone:
+    # autograd's thread would inherit it, and compile everything again.
+    one_thread = None if torch.cuda.is_available() else lambda: torch.set_num_threads(1)
+    with ThreadPoolExecutor(1, initializer=one_thread) as background:
         ahead = None
         for item in items:
             ready, ahead = ahead, background.submit(prepare, item)

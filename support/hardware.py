@@ -29,7 +29,6 @@ def set_up() -> None:
     if torch.cuda.is_available():
         torch.cuda.set_device(device())
         torch.backends.cuda.enable_cudnn_sdp(False)  # reported to give NaN gradients under a mask (pytorch#196678)
-        torch.set_num_threads(1)  # as in every other thread: where the counts differ, a backward pass compiles again
         return
     # oneDNN would keep kernels for a thousand shapes, twice over, and packed rows have a new shape at every step.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
