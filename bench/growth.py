@@ -22,7 +22,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for group, image, caption in SHAPES:
             flags = workloads.random_workload(Path(folder), workload == "paper", 2, image, caption)
-            flags += [f"--group_size={group}", "--steps=2", *extra]
+            flags += [f"--group_size={group}", "--steps=4", *extra]
             found = medians([measure(workload, "ours", flags)])
             names = "seconds_sample", "seconds_reward", "seconds_update", "seconds", "peak_gb"
             print(f"| {group} | {image} | {caption} |", *(f"{found[name]:.2f} |" for name in names), flush=True)
