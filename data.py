@@ -11,6 +11,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
+from typing import TextIO
 
 import numpy as np
 
@@ -81,11 +82,14 @@ def load_examples(
 
 def load_and_report(source: str, image_root: str = "", split: str = "", check_images: bool = True) -> list[Example]:
     examples, left_out = load_examples(source, image_root, split, check_images)
-    if os.environ.get("RANK", "0") == "0":
-        print(
-            f"{source}: {len(examples):,} images" + (f"; left out {describe(left_out)}" if left_out else ""), flush=True
-        )
+    _say(f"{source}: {len(examples):,} images" + (f"; left out {describe(left_out)}" if left_out else ""), sys.stdout)
     return examples
+
+
+def _say(message: str, stream: TextIO) -> None:
+    """On the first rank only. ranks.say would make this file import torch."""
+    if os.environ.get("RANK", "0") == "0":
+        print(message, file=stream, flush=True)
 
 
 def _in_split(row_split: str, wanted: str) -> bool:
@@ -153,8 +157,8 @@ def keep_usable(
             usable.append(example)
     if not usable:
         raise UserError(f"{source} has nothing to use: left out {describe(left_out)}")
-    if left_out and os.environ.get("RANK", "0") == "0":
-        print(f"{source}: left out {describe(left_out)}", file=sys.stderr)
+    if left_out:
+        _say(f"{source}: left out {describe(left_out)}", sys.stderr)
     return usable
 
 
