@@ -17,7 +17,7 @@ lint: .venv/requirements-dev.installed
 # The tests that touch Hugging Face's internals, under the oldest transformers that we support.
 test-oldest: .venv/requirements-dev.installed .venv/oldest/done
 	PYTHONPATH=$(CURDIR)/.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -q \
-		tests/test_model.py tests/test_rollout.py tests/test_reward.py tests/test_training.py tests/test_compiling.py \
+		tests/test_model.py tests/test_rollout.py tests/test_reward.py tests/test_training.py tests/engine/test_compiling.py \
 		-k 'not trl and not bcmr and not inductor'
 
 .venv/oldest/done: | $(BIN)/python

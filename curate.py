@@ -23,12 +23,13 @@ from evaluate import prepare_prompts
 from model import Model
 from reward import likeliest_options, question_text
 from rollout import Sampler
-from support import files, image_checks, ranks, server
+from support import files, ranks
 from support.batching import chunks, derive_seed, prefetched
+from support.curation import image_checks, server
+from support.curation.question_parser import parse_questions
 from support.errors import UserError, run_main
 from support.images import UnreadableImage, open_image
-from support.journal import Journal
-from support.question_parser import parse_questions
+from support.runs.journal import Journal
 from support.settings import CommonSettings, identity, parse_settings, setting
 
 IMAGES_PER_BATCH = 16

@@ -16,11 +16,11 @@ from typing import TextIO
 import numpy as np
 
 from support.errors import UserError, run_main
-from support.formats import RawQuestion, Row, read_rows
 from support.images import ImageSource, image_as_text, locate_image
-from support.options import LETTERS, answer_index, protect_labels
-from support.records import paused_garbage_collection
-from support.scenes import scene_file
+from support.readers.formats import RawQuestion, Row, read_rows
+from support.readers.options import LETTERS, answer_index, protect_labels
+from support.readers.records import paused_garbage_collection
+from support.readers.scenes import scene_file
 
 MAX_OPTIONS = 25  # the last letter is for the reward's own "Can not answer", which replaces any stored one
 STORED_ABSTENTIONS = ("can not answer based on the caption", "cannot answer based on the caption", "can not answer")

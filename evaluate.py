@@ -17,11 +17,12 @@ from data import Example, load_examples
 from model import Model, Prefix
 from reward import Scorer, answer_sheet, verdict, with_cannot_answer
 from rollout import Sampler
-from support import benchmarks, files, ranks, results, text_metrics
+from support import files, ranks
 from support.batching import chunks, prefetched
 from support.errors import UserError, run_main
 from support.images import UnreadableImage, open_image
-from support.journal import Journal
+from support.runs.journal import Journal
+from support.scoring import benchmarks, results, text_metrics
 from support.settings import CommonSettings, identity, parse_settings, require_same, setting
 
 INSTRUCTION = "Describe this image in detail."

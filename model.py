@@ -21,9 +21,10 @@ import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from support import attention, batching, kernels, layers, loading, ranks, t5
-from support.cache import Cache, Caches, LayerCache, Sizes
-from support.compiling import compiled_on_gpu
+from engine import attention, kernels, layers, t5
+from engine.cache import Cache, Caches, LayerCache, Sizes
+from engine.compiling import compiled_on_gpu
+from support import batching, loading, ranks
 from support.errors import if_out_of_memory
 from support.prompts import Prompter
 from support.settings import ModelSettings

@@ -20,12 +20,13 @@ from torch import Tensor
 from data import Example, Question
 from model import Fork, Model
 from rollout import Caption
-from support import batching, scenes
-from support.cider import Cider
+from support import batching
 from support.errors import UserError
 from support.images import open_image
+from support.readers import scenes
 from support.reward_spec import call_user_reward, needs_questions
-from support.text_metrics import COCO_METRICS, coco_metric
+from support.scoring.cider import Cider
+from support.scoring.text_metrics import COCO_METRICS, coco_metric
 
 CANNOT_ANSWER = "Cannot answer from the caption"
 JUDGE_PROMPT = "Caption: {caption}\nHow accurate and complete is this caption of the image? Give a score from 1 to 5."

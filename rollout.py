@@ -14,9 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from engine import cpu_kernels
+from engine.compiling import compiled_on_gpu
 from model import Model, Prefix, log_softmax
-from support import cpu_kernels
-from support.compiling import compiled_on_gpu
 from support.errors import if_out_of_memory
 
 FREE = -1  # in `forced`: the policy chooses this token

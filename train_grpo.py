@@ -25,15 +25,16 @@ from evaluate import INSTRUCTION, evaluate_held_out, prepare_prompts
 from model import Model, Prefix
 from reward import JUDGE_PROMPT, Reward, Scorer, draw_questions
 from rollout import Rollout, Sampler
-from support import ranks, step_log
+from support import ranks
 from support.agreement import require_agreement
 from support.batching import derive_seed, prefetched
-from support.cider import Cider
 from support.errors import UserError, if_out_of_memory, run_main
 from support.hardware import Stopwatch
 from support.optimizer import Optimizer
 from support.reward_spec import needs_questions, needs_references, parse_reward
-from support.run import Run
+from support.runs import step_log
+from support.runs.run import Run
+from support.scoring.cider import Cider
 from support.settings import CommonSettings, parse_settings, setting
 
 

@@ -11,11 +11,11 @@ from unittest.mock import patch
 import torch
 
 from data import load_examples
+from engine.cache import Cache
 from evaluate import INSTRUCTION, prepare_prompts
 from model import Model, Prefix
 from rollout import Sampler
 from support import hardware
-from support.cache import Cache
 from support.settings import ModelSettings
 
 

@@ -14,8 +14,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from bench.random_models import save_random_model
-from support import files, scenes
+from support import files
+from support.readers import scenes
+from tests.random_models import save_random_model
 
 ROOT = Path(__file__).resolve().parent.parent
 

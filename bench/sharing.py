@@ -19,8 +19,9 @@ from data import Example, keep_usable, load_examples
 from model import Model
 from reward import Scorer, cider_reward, draw_questions, question_text
 from rollout import Caption
-from support import cider, hardware, loading
+from support import hardware, loading
 from support.images import open_image
+from support.scoring import cider
 from support.settings import ModelSettings
 
 VLM, SCORER = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -9,10 +9,11 @@ from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
 from data import Example, batch_indices
+from engine import kernels
 from model import Model
 from reward import Reward, Scorer, draw_questions
 from rollout import Caption
-from support import hardware, kernels, loading
+from support import hardware, loading
 from support.images import open_image
 from train_grpo import Settings
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from bench.random_models import save_random_model
 from rollout import FREE, Sampler
+from tests.random_models import save_random_model
 
 PIXELS_PER_TOKEN = 28  # a side, in Qwen2.5-VL
 

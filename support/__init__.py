@@ -1,1 +1,1 @@
-"""Plumbing. Nothing here imports the top-level scripts."""
+"""Plumbing: what any run needs, and no reader of the method does."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from support.errors import UserError
-from support.text_metrics import COCO_METRICS, coco_scorer
+from support.scoring.text_metrics import COCO_METRICS, coco_scorer
 
 BUILT_IN = ("mcq", "wrong", "length", "judge", "cider", *COCO_METRICS, "bcmr", "none")
 BCMR = {"bleu1": 0.5, "bleu2": 0.5, "bleu3": 1, "bleu4": 1, "cider": 1, "meteor": 5, "rouge": 2}

@@ -4,8 +4,7 @@ import os
 import pytest
 import torch
 from helpers import write_data
-
-from bench.random_models import save_random_model
+from random_models import save_random_model
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # for the commands that the tests start
 torch.set_num_threads(1)  # tiny models gain nothing from more

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import train_grpo
 from model import Model
-from support import scenes
+from support.readers import scenes
 from support.settings import ModelSettings, parse_settings
 
 ROOT = Path(__file__).resolve().parent.parent

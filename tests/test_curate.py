@@ -12,8 +12,8 @@ from PIL import Image
 import curate
 import model
 from data import Question, load_examples
+from support.curation.question_parser import parse_questions
 from support.errors import UserError
-from support.question_parser import parse_questions
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from helpers import read_rows, train, write_data, write_rows
 
 import evaluate
 import reward
-from support import results
 from support.errors import UserError
+from support.scoring import results
 
 
 @pytest.fixture

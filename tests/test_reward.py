@@ -11,9 +11,9 @@ import reward
 from data import Example, Question, load_examples
 from reward import CANNOT_ANSWER, Reward, Scorer, draw_questions
 from rollout import Caption
-from support import cider, text_metrics
 from support.errors import UserError
 from support.reward_spec import parse_reward
+from support.scoring import cider, text_metrics
 
 QUESTIONS = (
     Question("What color is the car?", ("red", "blue", "green"), 0),

@@ -250,7 +250,7 @@ def test_each_place_in_each_step_has_a_seed_of_its_own(flags):
 
 
 def test_a_fault_in_the_sampler_stops_the_run(flags, monkeypatch):
-    monkeypatch.setattr("support.cache.Cache.recorders", lambda _, attend, first: [attend] * 2)
+    monkeypatch.setattr("engine.cache.Cache.recorders", lambda _, attend, first: [attend] * 2)
     with pytest.raises(UserError, match="a fast path is wrong"):
         train(flags())
 

@@ -13,11 +13,12 @@ from typing import Any
 import yaml
 from tqdm import tqdm
 
-from support import checkpoints, collapse, files, ranks, report, trackers
+from support.runs import checkpoints, collapse, report, trackers
+from support import files, ranks
 from support.errors import UserError
 from support.optimizer import Optimizer
 from support.settings import identity, require_same
-from support.step_log import StepLog
+from support.runs.step_log import StepLog
 
 LOGS = ("metrics.jsonl", "eval.jsonl", "samples.jsonl")
 OUTPUTS = (*LOGS, "config.yaml", "final", "checkpoints", "report.html", "results.json", "captions.jsonl")

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from support import cider, text_metrics
+from support.scoring import cider, text_metrics
 
 Row = dict[str, Any]
 

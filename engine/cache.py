@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from support.attention import Branches
+from engine.attention import Branches
+from engine.layers import Attend
 from support.batching import round_up
-from support.layers import Attend
 
 ON_GPU = torch.cuda.is_available()
 # A graph serves one shape, so on a GPU the shapes are rounded up to a few. Asking which rows have ended makes the

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from support.errors import UserError, import_extra
-from support.records import Record, json_records, table_records
+from support.readers.records import Record, json_records, table_records
 
 IMAGE_FIELDS = ("image", "images", "image_path", "image_name", "image_file", "file_name", "filename")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff", ".heic")

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the other tes
 @pytest.fixture(autouse=True)
 def second_device(monkeypatch):
     monkeypatch.setattr("support.hardware.device", lambda: DEVICE)
-    monkeypatch.setattr("support.cpu_kernels.applies_to", lambda _: False)
+    monkeypatch.setattr("engine.cpu_kernels.applies_to", lambda _: False)
     for module in ("train_grpo", "evaluate", "curate"):  # another thread would not see the stand-in
         monkeypatch.setattr(f"{module}.prefetched", map)
 

@@ -11,7 +11,8 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from support import hardware, scenes
+from support import hardware
+from support.readers import scenes
 
 QWEN_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>"]
 QWEN_TOKENS += ["<|image_pad|>", "<|video_pad|>"]

@@ -7,9 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from support import checkpoints, files
+from support import files
 from support.errors import UserError
-from support.formats import read_captions
+from support.readers.formats import read_captions
+from support.runs import checkpoints
 
 Row = dict[str, Any]
 Named = Mapping[str, Sequence[Any]]  # examples by benchmark name

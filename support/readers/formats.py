@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 from support.errors import UserError
 from support.images import EmbeddedImage, ImageSource
-from support.options import LETTERS, names_an_option, split_options, strip_labels
-from support.records import Record, field_name, json_records
-from support.sources import IMAGE_FIELDS, TABLE_SUFFIXES, read_records
+from support.readers.options import LETTERS, names_an_option, split_options, strip_labels
+from support.readers.records import Record, field_name, json_records
+from support.readers.sources import IMAGE_FIELDS, TABLE_SUFFIXES, read_records
 
 # Ours first, then what other projects call the same thing.
 ID_FIELDS = ("id", "cocoid", "image_id", "imgid")

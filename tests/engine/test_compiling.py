@@ -8,8 +8,8 @@ import torch
 from graphs import use_a_gpus_shapes_without_graphs
 from helpers import FAMILIES, gradient, prompts_for, relative_error, stopping_policy
 
+from engine import compiling
 from rollout import Sampler
-from support import compiling
 
 
 @pytest.fixture

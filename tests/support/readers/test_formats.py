@@ -9,11 +9,11 @@ import pytest
 from PIL import Image
 
 from data import Question, load_examples, to_row
-from support import records
 from support.errors import UserError
-from support.formats import read_captions
 from support.images import UnreadableImage, open_image
-from support.options import split_options
+from support.readers import records
+from support.readers.formats import read_captions
+from support.readers.options import split_options
 
 OPTIONS = ["007", "None", "Left, then right"]
 QUESTION = Question("What does the sign say?", tuple(OPTIONS), 1)

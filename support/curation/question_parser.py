@@ -7,7 +7,7 @@ from string import ascii_uppercase as LETTERS
 from typing import Any, NamedTuple
 
 from support.errors import UserError
-from support.options import LABEL, answer_index, split_options, strip_labels
+from support.readers.options import LABEL, answer_index, split_options, strip_labels
 
 NUMBER = re.compile(r"(?:(?:question|q)\s*(\d*)\s*(?:[.:)]|$)|(\d+)[.:)](?!\d))\s*", re.IGNORECASE)
 ANSWER = re.compile(

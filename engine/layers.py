@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from support import attention
-from support.compiling import compiled_on_gpu
+from engine import attention
+from engine.compiling import compiled_on_gpu
 
 Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]  # queries [N, A, D], keys, values [N, K, D], the scale
 Rotation = tuple[Tensor, Tensor]

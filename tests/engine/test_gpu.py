@@ -20,8 +20,8 @@ from helpers import (
     run,
 )
 
+from engine import attention
 from rollout import FREE, Sampler
-from support import attention
 from support.optimizer import Optimizer
 
 
@@ -50,7 +50,7 @@ def test_bf16_attention_equals_a_dense_masks_with_gradients(device, causal, key_
 @pytest.mark.parametrize("family", FAMILIES)
 def test_graphs_match_eager_decoding_also_after_an_update(tiny, family, monkeypatch):
     use_graphs(monkeypatch)
-    monkeypatch.setattr("support.cpu_kernels.applies_to", lambda _: False)  # a graph would keep the packed weights
+    monkeypatch.setattr("engine.cpu_kernels.applies_to", lambda _: False)  # a graph would keep the packed weights
     policy = load(tiny(family), precision="bf16")
     policy.unfreeze(freeze_vision=False)
     optimizer, sampler, history = Optimizer(policy.hf), Sampler(policy, 24), []

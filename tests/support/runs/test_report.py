@@ -3,7 +3,7 @@ from html.parser import HTMLParser
 import pytest
 from helpers import read_rows, train, write_data, write_rows
 
-from support import collapse, report
+from support.runs import collapse, report
 
 HOSTILE = '<script>alert("x")</script><img src=x onerror=alert(1)> & $\\bad{$'
 

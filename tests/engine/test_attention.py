@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import dense_attention, relative_error
 
-from support import attention
+from engine import attention
 
 CPU = torch.device("cpu")
 

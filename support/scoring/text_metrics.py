@@ -6,8 +6,8 @@ import shutil
 from collections.abc import Sequence
 from typing import Any
 
-from support.cider import words
 from support.errors import UserError, import_extra
+from support.scoring.cider import words
 
 COCO_METRICS = ("bleu1", "bleu2", "bleu3", "bleu4", "rouge", "meteor")
 DANGLING = {"a", "an", "the", "and", "of", "in", "on", "at", "to", "for", "with", "his", "her", "its", "their", "is"}

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from engine.cpu_kernels import linear_gelu, packed_weights
 from support.batching import by_length
-from support.cpu_kernels import linear_gelu, packed_weights
 
 CPU_TOKENS = 1024  # encoded at once: few enough to stay in a CPU's cache, and to need little padding
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from support import files, ranks
-from support.checkpoints import FORMAT_VERSION, read_manifest
+from support.runs.checkpoints import FORMAT_VERSION, read_manifest
 from support.errors import UserError
 from support.settings import require_same
 

@@ -1,0 +1,1 @@
+"""Captions and answers to figures: metrics, intervals and tables."""
