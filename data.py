@@ -8,19 +8,21 @@ import json
 import os
 import sys
 from collections import Counter
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import numpy as np
 
 from support.errors import UserError, run_main
 from support.images import ImageSource, image_as_text, locate_image
 from support.readers.formats import RawQuestion, Row, read_rows
-from support.readers.options import LETTERS, answer_index, protect_labels
+from support.readers.options import LETTERS, answer_index, protect_labels, refers_to_others
 from support.readers.records import paused_garbage_collection
 from support.readers.scenes import scene_file
+from support.readers.splits import in_split
 
 MAX_OPTIONS = 25  # the last letter is for the reward's own "Can not answer", which replaces any stored one
 STORED_ABSTENTIONS = ("can not answer based on the caption", "cannot answer based on the caption", "can not answer")
@@ -36,6 +38,11 @@ class Question:
     accepted: tuple[str, ...] = ()
     category: str = ""
 
+    @property
+    def keeps_order(self) -> bool:
+        """Whether shuffling would change what an option means, as with "Both A and B"."""
+        return refers_to_others(self.options)
+
 
 @dataclass(frozen=True, slots=True)
 class Example:
@@ -44,11 +51,13 @@ class Example:
     questions: tuple[Question, ...] = ()
     captions: tuple[str, ...] = ()
     labelled_by: str = ""  # the model that wrote the questions, if a model did
+    split: str = ""
+    extra: dict[str, Any] = field(default_factory=dict, hash=False)  # the row's other fields
 
 
 @paused_garbage_collection()
 def load_examples(
-    source: str, image_root: str = "", split: str = "", check_images: bool = True
+    source: str, image_root: str = "", split: str = "", check_images: bool = True, fields: Sequence[str] = ()
 ) -> tuple[list[Example], Counter[str]]:
     """One example per image, in the source's order, and what was left out, by reason."""
     if source.startswith("scenes:"):
@@ -58,7 +67,7 @@ def load_examples(
     first_seen: dict[str, str] = {}  # id -> row
     left_out: Counter[str] = Counter()
     for row in read_rows(source, split):
-        if not _in_split(row.split.lower(), split.lower()):
+        if not in_split(row.split, split):
             left_out[f"rows of the split {row.split!r}"] += 1
             continue
         if len(row.images) > 1:
@@ -80,8 +89,10 @@ def load_examples(
     return list(examples.values()), left_out
 
 
-def load_and_report(source: str, image_root: str = "", split: str = "", check_images: bool = True) -> list[Example]:
-    examples, left_out = load_examples(source, image_root, split, check_images)
+def load_and_report(
+    source: str, image_root: str = "", split: str = "", check_images: bool = True, fields: Sequence[str] = ()
+) -> list[Example]:
+    examples, left_out = load_examples(source, image_root, split, check_images, fields)
     _say(f"{source}: {len(examples):,} images" + (f"; left out {describe(left_out)}" if left_out else ""), sys.stdout)
     return examples
 
@@ -90,10 +101,6 @@ def _say(message: str, stream: TextIO) -> None:
     """On the first rank only. ranks.say would make this file import torch."""
     if os.environ.get("RANK", "0") == "0":
         print(message, file=stream, flush=True)
-
-
-def _in_split(row_split: str, wanted: str) -> bool:
-    return not row_split or wanted in ("", row_split) or (row_split, wanted) == ("restval", "train")
 
 
 def _example(row: Row, root: str, check_images: bool, left_out: Counter[str]) -> Example:
@@ -111,7 +118,7 @@ def _example(row: Row, root: str, check_images: bool, left_out: Counter[str]) ->
             questions.append(question)
         else:
             left_out["questions without an answer"] += 1
-    return Example(row.id or default_id, image, tuple(questions), tuple(row.captions), row.labelled_by)
+    return Example(row.id or default_id, image, tuple(questions), tuple(row.captions), row.labelled_by, row.split)
 
 
 def _question(raw: RawQuestion) -> Question | None:
@@ -136,7 +143,7 @@ def _question(raw: RawQuestion) -> Question | None:
 
 def _merge(first: Example, second: Example) -> Example:
     questions, captions = first.questions + second.questions, first.captions + second.captions
-    return Example(first.id, first.image, questions, captions, first.labelled_by or second.labelled_by)
+    return Example(first.id, first.image, questions, captions, first.labelled_by or second.labelled_by, first.split)
 
 
 def keep_usable(
@@ -185,8 +192,9 @@ def to_row(example: Example, folder: Path) -> dict:
         "questions": [_question_row(question) for question in example.questions],
         "captions": list(example.captions),
         "labelled_by": example.labelled_by,
+        "split": example.split,
     }
-    return {name: value for name, value in row.items() if value}
+    return {name: value for name, value in row.items() if value} | example.extra
 
 
 def _question_row(question: Question) -> dict:

@@ -107,7 +107,7 @@ def test_what_is_left_out_is_counted_and_not_printed(tmp_path, capsys):
         {"image": "d.png", "split": "test"},
     ]
     examples, left_out = load(tmp_path, *rows, split="dev")
-    assert examples == [Example("a.png", str(tmp_path / "a.png"))]
+    assert examples == [Example("a.png", str(tmp_path / "a.png"), split="dev")]
     assert left_out == {"questions without an answer": 1, "rows with several images": 1, "rows of the split 'test'": 1}
     assert capsys.readouterr() == ("", "")
     with pytest.raises(UserError, match="no images to use: left out 2 rows of the split 'dev'"):

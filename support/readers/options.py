@@ -13,6 +13,35 @@ LABEL_ON_NEW_LINE = re.compile(r"^[^\S\n]*" + _LABEL, re.MULTILINE)
 LABEL_IN_LINE = re.compile(r"(?<!\S)" + _LABEL)
 OPTIONS_HEADING = re.compile(r"\**\b(options|choices)\**:\**$", re.IGNORECASE)
 
+# "All of the above", "the first two options", "neither of the previous answers"
+BY_PLACE = re.compile(
+    r"\b(?:(?:all|none|both|neither|either|any|each|one|two|three) (?:of )?(?:the )?(?:above|below)(?! \w)"
+    r"|the (?:above|foregoing|former|latter)\b|of the (?:below|preceding|previous|following)\b"
+    r"|(?:above|preceding|previous|first|second|third|last)(?: two| three)? (?:option|answer|choice)s?\b"
+    r"|(?:option|answer|choice)s? (?:above|below|\(?[a-h1-9]\b(?! \w{4}))|(?:all|none) above are\b)"
+    r"|以上[都均皆全]|上述",
+    re.IGNORECASE,
+)
+# An option is about letters if nothing else is left of it without these words: "Both A and B", "(a), (c) only"
+LINKING_WORDS = re.compile(
+    r"\b(?:both|and|or|n?either|nor|only|not|but|all|none|of|except|same|as|is|are|options?|answers?|choices?"
+    r"|(?:in)?correct|true|false|right|wrong)\b|[和与或都]",
+    re.IGNORECASE,
+)
+
+
+def refers_to_others(options: Sequence[str]) -> bool:
+    """Whether some option names other options by their letter or their place."""
+    letters = set(LETTERS[: len(options)])
+    for option in options:
+        if BY_PLACE.search(option):
+            return True
+        named = re.findall(r"\w+", LINKING_WORDS.sub(" ", option).upper())
+        is_phrase = len(re.findall(r"\w+", option)) > 1 or len(named) > 1  # a lone "B" is a label in the image
+        if named and is_phrase and letters.issuperset(named):
+            return True
+    return False
+
 
 def split_options(text: str) -> tuple[str, list[str]]:
     """The stem and the options of a question that carries them in its text; no options if it has fewer than two."""
