@@ -16,6 +16,8 @@ from data import Example, Question, load_examples, to_row
 from model import Model
 from reward import Scorer, shuffled
 from support import files, hardware
+from support.curation.collect import Collect
+from support.curation.filter import Filter
 from support.images import open_image
 from support.settings import ModelSettings
 
@@ -44,7 +46,7 @@ def plant_images(train: list[Example], held_out: list[Example], eval_file: str, 
     planted.append(Example("blank:0", str(out / "blank.jpg")))
     files.write_lines(out / "images.jsonl", (to_row(example, out) for example in planted))
     paths = {"data": str(out / "images.jsonl"), "out": str(out / "collected.jsonl")}
-    curate.main("collect", curate.Collect(**paths, model=VLM, max_image_tokens=64, eval_data=[eval_file]))  # type: ignore[arg-type]
+    curate.main("collect", Collect(**paths, model=VLM, max_image_tokens=64, eval_data=[eval_file]))  # type: ignore[arg-type]
     rows = files.read_lines(out / "collected.jsonl") + files.read_lines(out / "collected.dropped.jsonl")
     for (kind, fate), count in Counter((row["id"].split(":")[0], row.get("reason", "kept")) for row in rows).items():
         print(f"| {kind} | {fate} | {count} |")
@@ -60,7 +62,7 @@ def plant_questions(examples: list[Example], out: Path) -> None:
         planted.append(replace(example, questions=(*real, wrong, known)))
     files.write_lines(out / "questions.jsonl", (to_row(example, out) for example in planted))
     paths = {"data": str(out / "questions.jsonl"), "out": str(out / "filtered.jsonl")}
-    curate.main("filter", curate.Filter(**paths, model=VLM, max_image_tokens=64, min_questions=1))  # type: ignore[arg-type]
+    curate.main("filter", Filter(**paths, model=VLM, max_image_tokens=64, min_questions=1))  # type: ignore[arg-type]
 
     scorer, kept = Scorer(Model(SCORER, "scorer", ModelSettings())), load_examples(paths["out"])[0]
     before, after = ([question for example in part for question in example.questions] for part in (planted, kept))

@@ -14,12 +14,12 @@ import transformers
 from pycocoevalcap.cider.cider import Cider as TheirCider
 from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 
-import curate
 from data import Example, keep_usable, load_examples
 from model import Model
 from reward import Scorer, cider_reward, draw_questions, question_text
 from rollout import Caption
 from support import hardware, loading
+from support.curation.filter import Filter, balanced_shuffles, two_sided_accuracy
 from support.images import open_image
 from support.scoring import cider
 from support.settings import ModelSettings
@@ -38,22 +38,20 @@ def race(name: str, ours: Callable[[], object], plain: Callable[[], object]) -> 
 
 
 def race_filter(examples: list[Example]) -> None:
-    settings = curate.Filter(data="", out="", max_image_tokens=64)
+    settings = Filter(data="", out="", max_image_tokens=64)
     vlm, images = Model(VLM, "model", settings), [open_image(example.image) for example in examples]
     stock, processor = loading.load_pretrained(VLM, "model", "auto", needs_vision=True)
     loading.cap_image_tokens(processor, settings.max_image_tokens)
 
     def plain() -> None:
         for example, image in zip(examples, images):
-            for order in (
-                order for question in example.questions for order in curate.balanced_shuffles(question, 4, 0)
-            ):
+            for order in (order for question in example.questions for order in balanced_shuffles(question, 4, 0)):
                 for shown in ([image], None):
                     text = vlm.prompter.render(question_text(order), bool(shown), "Answer:")
                     stock(**processor(text=text, images=shown, return_tensors="pt").to(stock.device), logits_to_keep=1)
 
     name = f"Filter: {len(examples)} images x 5 questions x 4 shuffles"
-    race(name, lambda: curate.two_sided_accuracy(vlm, settings, examples, images), plain)
+    race(name, lambda: two_sided_accuracy(vlm, settings, examples, images), plain)
 
 
 def race_scorer(examples: list[Example]) -> None:

@@ -12,6 +12,7 @@ from PIL import Image
 import curate
 import model
 from data import Question, load_examples
+from support.curation.filter import balanced_shuffles
 from support.curation.question_parser import parse_questions
 from support.errors import UserError
 
@@ -124,7 +125,7 @@ def test_generated_questions_are_model_labelled_and_train_as_they_are(stage, tin
 
 
 def test_the_answer_takes_every_place_once():
-    orders = curate.balanced_shuffles(Question("?", ("a", "b", "c", "d"), 2), 4, seed=0)
+    orders = balanced_shuffles(Question("?", ("a", "b", "c", "d"), 2), 4, seed=0)
     assert [order.answer for order in orders] == [0, 1, 2, 3]
     assert all(order.options[order.answer] == "c" and sorted(order.options) == [*"abcd"] for order in orders)
 
@@ -143,8 +144,8 @@ def test_the_filter_keeps_what_needs_the_image_and_resumes(stage, tiny, tmp_path
         knows = ("seen", "known") if "pixel_values" in forks[0][0].inputs else ("known",)
         return [question.answer if question.text.startswith(knows) else 0 for question in questions]
 
-    monkeypatch.setattr(curate, "likeliest_options", answer)
-    monkeypatch.setattr(curate, "IMAGES_PER_BATCH", 1)
+    monkeypatch.setattr("support.curation.filter.likeliest_options", answer)
+    monkeypatch.setattr("support.curation.stage.IMAGES_PER_BATCH", 1)
     arguments = "filter", write_rows(data, rows), "--model", tiny("idefics3")
     with pytest.raises(KeyboardInterrupt):
         stage(*arguments)

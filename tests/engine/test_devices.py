@@ -16,7 +16,8 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the other tes
 def second_device(monkeypatch):
     monkeypatch.setattr("support.hardware.device", lambda: DEVICE)
     monkeypatch.setattr("engine.cpu_kernels.applies_to", lambda _: False)
-    for module in ("train_grpo", "evaluate", "curate"):  # another thread would not see the stand-in
+    # Another thread would not see the stand-in.
+    for module in ("train_grpo", "evaluate", "support.curation.stage", "support.curation.generate"):
         monkeypatch.setattr(f"{module}.prefetched", map)
 
 
