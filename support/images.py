@@ -118,14 +118,3 @@ def _black_and_white(image: Image.Image, levels: np.ndarray) -> tuple[float, flo
     if darkest == brightest:
         return min(darkest, 0), max(brightest, 65535)
     return darkest, brightest
-
-
-def locate_image(written: str, root: str, must_exist: bool) -> str:
-    """The absolute path of an image as a data file names it."""
-    if written.startswith(("http://", "https://")):
-        raise UserError(f"the image {written} is a URL: download it and give its path")
-    folder, name = os.path.split(os.path.join(root, written.removeprefix("file://").replace("\\", "/")))
-    path = os.path.join(os.path.realpath(folder), name)
-    if must_exist and not os.path.isfile(path):
-        raise UserError(f"the image {written!r} is not at {path}. If the images are elsewhere, set image_root")
-    return path

@@ -1,11 +1,13 @@
 import json
+import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
 import data
-from data import Example, Question, batch_indices, keep_usable, load_examples, to_row
+from data import Example, Question, batch_indices, in_split, keep_usable, load_examples, to_row
 from support.errors import UserError
 
 CHOICE = Question("Colour?", ("Red", "Blue"), 1)
@@ -51,7 +53,8 @@ def test_rows_of_one_image_merge(tmp_path):
         (["X", "Y"], "Y", 1),
         (["5", "7"], 7, 1),
         (["0", "1"], 1, 1),
-        ([1, 2], "1", 0),
+        ([5, 7], "5", 0),
+        (["(c)", "(a)", "(b)"], "(b)", 2),
         (["mm", "Mm"], "Mm", 1),
         (["Grant", "A. Lincoln"], "A. Lincoln", 1),
     ],
@@ -67,7 +70,7 @@ def test_answers(tmp_path, options, answer, index):
         (["b", "a"], "a", "ambiguous"),
         (["Red", "Blue"], "C", "neither the letter nor the text"),
         (["Red", "Blue"], "A) Blue", "neither"),
-        (["Red", "Blue"], "1", "neither"),
+        (["Red", "Blue"], "7", "neither"),
         (["Red", "Blue"], -1, "neither"),
         (["Red", "Blue"], True, "neither"),
         (["Red", "Blue"], ["A", "B"], "one answer"),
@@ -77,7 +80,7 @@ def test_answers(tmp_path, options, answer, index):
     ],
 )
 def test_bad_answers_name_their_place_and_cause(tmp_path, options, answer, cause):
-    with pytest.raises(UserError, match=rf"rows.jsonl, line 1: question 1 \('Q\?'\): .*{cause}"):
+    with pytest.raises(UserError, match=rf"rows.jsonl, line 1: question 1: .*{cause}"):
         load_question(tmp_path, options, answer)
 
 
@@ -87,8 +90,10 @@ def test_the_answer_follows_its_option_when_others_are_dropped(tmp_path):
 
 
 def test_an_id_names_one_image(tmp_path):
-    with pytest.raises(UserError, match=r"line 2: the id '1' names another image in .*line 1"):
-        load(tmp_path, {"id": 1, "image": "a.png"}, {"id": "1", "image": "b.png"})
+    examples, left_out = load(tmp_path, {"id": 1, "image": "a.png"}, {"id": "1", "image": "b.png"})
+    path = tmp_path / "rows.jsonl"
+    assert examples == [Example("1", str(tmp_path / "a.png"))]
+    assert left_out == {f"bad row ({path}, line 2: the id '1' names another image in {path}, line 1)": 1}
 
 
 def test_images_must_exist_under_their_root(tmp_path):
@@ -114,6 +119,63 @@ def test_what_is_left_out_is_counted_and_not_printed(tmp_path, capsys):
         load(tmp_path, *rows, split="val")
 
 
+@pytest.mark.parametrize(
+    ("named", "wanted", "matches"),
+    [
+        ("", "train", True),
+        ("val", "", True),
+        ("Val", "validation", True),
+        ("restval", "train", True),
+        ("restval", "val", False),
+        ("train", "restval", False),
+        ("dev", "val", False),
+        ("val", "train", False),
+    ],
+)
+def test_in_split(named, wanted, matches):
+    assert in_split(named, wanted) == matches
+
+
+@pytest.mark.parametrize("splits", [("train", "val"), ("val", "train"), ("", "val")])
+def test_an_image_with_a_held_out_row_is_written_back_as_held_out(tmp_path, splits):
+    (example,), _ = load(tmp_path, *[{"image": "a.png", "split": split} for split in splits])
+    assert to_row(example, tmp_path)["split"] == "val"
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        *["Both A and B", "A and C only", "(a), (b)", "Neither A nor B.", "A & B", "Only B", "Same as option A"],
+        *["Both A and B, since it floats", "All of the above", "none of the above.", "All the above", "None above"],
+        *["The first two options", "Options 1 and 2", "Neither of the previous answers", "以上都是", "A和B"],
+    ],
+)
+def test_an_option_that_refers_to_others_keeps_the_order(option):
+    assert Question("Which?", ("Red", "Blue", "Grey", option), 0).keeps_order
+
+
+@pytest.mark.parametrize(
+    "option",
+    ["A cat and a dog", "B", "Vitamin C", "Above", "Both above the table", "None", "The first one", "X and Y", "Right"],
+)
+def test_other_options_may_be_shuffled(option):
+    assert not Question("Which?", ("Red", "Blue", "Grey", option), 0).keeps_order
+
+
+def test_our_own_captions_load_as_training_data(tmp_path):
+    captions = ["A boat.", '{"title": "A pier"}']
+    rows = [{"id": n, "image": f"{n}.png", "caption": captions[n], "tokens": 3, "finished": True} for n in (0, 1)]
+    examples = keep_usable(load(tmp_path, *rows)[0], "file", captions=True)
+    assert [example.captions for example in examples] == [(caption,) for caption in captions]
+    assert examples[0].extra == {"tokens": 3, "finished": True}
+    assert len({*examples, *examples}) == 2
+
+
+def test_reading_data_does_not_import_torch():
+    check = "import data, sys; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", check], cwd=Path(data.__file__).parent, check=True)
+
+
 def test_keep_usable(capsys):
     both, only_open = Example("1", "a", (OPEN, CHOICE), ("A boat.",)), Example("2", "b", (OPEN,), ("A pier.",))
     uncaptioned = Example("3", "c", (CHOICE,))
@@ -134,7 +196,7 @@ def test_to_row_round_trips_from_another_folder(tmp_path):
         Question("Who?", ("A. Smith", "B. Jones"), 1),
         Question("Is it a) wet or b) dry?", accepted=("a",)),
     )
-    example = Example("1", str(tmp_path / "a.png"), questions, ("['A boat.']",), "a-model")
+    example = Example("1", str(tmp_path / "a.png"), questions, ("['A boat.']",), "a-model", "val", {"Source": [1]})
     (tmp_path / "far/away").mkdir(parents=True)
     (tmp_path / "link").symlink_to(tmp_path / "far/away")
     row = to_row(example, tmp_path / "link")
@@ -160,10 +222,8 @@ def test_a_batch_depends_on_its_arguments_alone():
 
 def test_the_command_prints_rows_and_counts(tmp_path, monkeypatch, capsys):
     (tmp_path / "é.png").touch()
-    (tmp_path / "q.csv").write_text(
-        "image,question,A,B,answer\né.png,Colour?,Red,Blue,blue\né.png,Size?,S,L,\n", "utf-8"
-    )
-    monkeypatch.setattr(sys, "argv", ["data.py", str(tmp_path / "q.csv")])
+    (tmp_path / "q.csv").write_text("image,query,A,B,answer\né.png,Colour?,Red,Blue,blue\né.png,Size?,S,L,\n", "utf-8")
+    monkeypatch.setattr(sys, "argv", ["data.py", str(tmp_path / "q.csv"), "--fields", "question=query"])
     data.main()
     out, err = capsys.readouterr()
     question = {"question": "Colour?", "options": ["Red", "Blue"], "answer": "B"}

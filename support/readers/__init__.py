@@ -1,1 +1,1 @@
-"""Data files, folders and hub data sets, read into rows of one shape."""
+"""Data sources to checked rows. Start at rows.py: sources.py gives it records, and the other files read their parts."""

@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +27,18 @@ COLOURS = {
 BACKGROUNDS = {"white": "#ffffff", "black": "#000000", "gray": "#909090", "pink": "#ffc0d8"}
 SHAPES = ["circle", "square", "triangle", "star"]
 WORDS = ["CAT", "DOG", "SUN", "TREE", "FISH", "BOOK", "RAIN", "MILK", "DOOR", "BIRD", "SHIP", "CAKE"]
+CORNERS = {"circle": 90, "square": 4, "triangle": 3, "star": 10}
+FACTS = [  # a statement, its question, and the possible answers
+    ("The car is {}.", "What color is the car?", list(COLOURS)),
+    ("The sign says {}.", "What does the sign say?", WORDS),
+    ("A child has drawn a {}.", "What has the child drawn?", SHAPES),
+]
 
 
 def scene_file(split: str) -> Path:
     """The JSONL file of a split, drawn at first use."""
     if split not in SPLITS:
-        raise UserError(f"scenes:{split} does not exist; there are {', '.join('scenes:' + name for name in SPLITS)}")
+        raise UserError(f"scenes:{split} does not exist; there are scenes:train and scenes:val")
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nano-caprl"
     folder = cache / f"scenes-1-{split}"  # the number changes whenever the drawing does
     if not folder.exists():
@@ -57,28 +64,31 @@ def write_scenes(folder: Path, count: int, name: str) -> Path:
 
 
 def draw_scene(rng: random.Random) -> tuple[Image.Image, dict[str, Any]]:
-    background, word = rng.choice(list(BACKGROUNDS)), rng.choice(WORDS)
-    shapes, colours = rng.sample(SHAPES, 2), rng.sample(list(COLOURS), 2)
+    """The image, and the questions and captions of its row."""
+    background = rng.choice(list(BACKGROUNDS))
+    word = rng.choice(WORDS)
+    shapes = rng.sample(SHAPES, 2)
+    colours = rng.sample(list(COLOURS), 2)
+
     image = Image.new("RGB", (SIZE, SIZE), BACKGROUNDS[background])
     pen = ImageDraw.Draw(image)
     for shape, colour, x in zip(shapes, colours, (100, 284)):
         centre = x + rng.randint(-15, 15), 140 + rng.randint(-35, 35)
-        pen.polygon(outline(shape, centre, rng.randint(58, 78)), COLOURS[colour])
+        radius = rng.randint(58, 78)
+        pen.polygon(outline(shape, centre, radius), COLOURS[colour])
     ink = "white" if background == "black" else "black"
-    pen.text((SIZE // 2 + rng.randint(-60, 60), 315), word, ink, ImageFont.load_default(56), anchor="mm")
-
-    def question(text: str, answer: str, pool: Any) -> dict[str, Any]:
-        options = rng.sample([answer, *rng.sample([other for other in pool if other != answer], 3)], 4)
-        return {"question": text, "options": options, "answer": "ABCD"[options.index(answer)]}
+    word_centre = SIZE // 2 + rng.randint(-60, 60), 315
+    pen.text(word_centre, word, ink, ImageFont.load_default(56), anchor="mm")
 
     asked = rng.randrange(2)
-    questions = [question(f"What color is the {shape}?", colour, COLOURS) for shape, colour in zip(shapes, colours)]
-    questions += [
-        question(f"What shape is {colours[asked]}?", shapes[asked], SHAPES),
-        question("What word is written?", word, WORDS),
-        question("What color is the background?", background, BACKGROUNDS),
+    questions = [
+        _question(rng, f"What color is the {shapes[0]}?", colours[0], COLOURS),
+        _question(rng, f"What color is the {shapes[1]}?", colours[1], COLOURS),
+        _question(rng, f"What shape is {colours[asked]}?", shapes[asked], SHAPES),
+        _question(rng, "What word is written?", word, WORDS),
+        _question(rng, "What color is the background?", background, BACKGROUNDS),
     ]
-    left, right = (f"{'an' if c == 'orange' else 'a'} {c} {shape}" for c, shape in zip(colours, shapes))
+    left, right = map(_noun_phrase, colours, shapes)
     captions = [
         f"{left.capitalize()} and {right} above the word {word} on a {background} background.",
         f"The word {word} below {left} and {right}, on a {background} background.",
@@ -87,27 +97,40 @@ def draw_scene(rng: random.Random) -> tuple[Image.Image, dict[str, Any]]:
     return image, {"questions": questions, "captions": captions}
 
 
+def _question(rng: random.Random, text: str, answer: str, pool: Iterable[str]) -> dict[str, Any]:
+    others = [other for other in pool if other != answer]
+    distractors = rng.sample(others, 3)
+    options = rng.sample([answer, *distractors], 4)
+    return {"question": text, "options": options, "answer": "ABCD"[options.index(answer)]}
+
+
+def _noun_phrase(colour: str, shape: str) -> str:
+    article = "an" if colour == "orange" else "a"
+    return f"{article} {colour} {shape}"
+
+
 def stated_facts(count: int) -> list[tuple[str, str, tuple[str, ...], int]]:
     """A caption that states the answer, a question, its four options and the answer's index, which takes each turn."""
-    rng, facts = random.Random(0), []
+    rng = random.Random(0)
+    facts = []
     for index in range(count):
-        fact, question, pool = rng.choice(
-            [
-                ("The car is {}.", "What color is the car?", list(COLOURS)),
-                ("The sign says {}.", "What does the sign say?", WORDS),
-                ("A child has drawn a {}.", "What has the child drawn?", SHAPES),
-            ]
-        )
+        statement, question, pool = rng.choice(FACTS)
         options = tuple(rng.sample(pool, 4))
-        facts.append((f"A street on a sunny day. {fact.format(options[index % 4])}", question, options, index % 4))
+        answer = index % 4
+        caption = "A street on a sunny day. " + statement.format(options[answer])
+        facts.append((caption, question, options, answer))
     return facts
 
 
 def outline(shape: str, centre: tuple[int, int], radius: int) -> list[tuple[float, float]]:
-    corners = {"circle": 90, "square": 4, "triangle": 3, "star": 10}[shape]
+    corners = CORNERS[shape]
+    turn = 0.5 if shape == "square" else 0  # so that it stands on a side
     points = []
     for corner in range(corners):
-        angle = 2 * math.pi * (corner + 0.5 * (shape == "square")) / corners
-        reach = radius * (0.42 if shape == "star" and corner % 2 else 1)
-        points.append((centre[0] + reach * math.sin(angle), centre[1] - reach * math.cos(angle)))
+        angle = 2 * math.pi * (corner + turn) / corners
+        is_inner = shape == "star" and corner % 2 == 1
+        reach = radius * 0.42 if is_inner else radius
+        x = centre[0] + reach * math.sin(angle)
+        y = centre[1] - reach * math.cos(angle)
+        points.append((x, y))
     return points

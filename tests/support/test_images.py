@@ -3,7 +3,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from support import images
-from support.images import UnreadableImage, open_image
+from support.images import UnreadableImage, image_bytes, image_size, open_image
 
 
 def reopen(image, path, **options):
@@ -48,6 +48,38 @@ def test_exif_rotation_is_applied(tmp_path):
     opened = reopen(image, tmp_path / "a.jpg", exif=exif)
     assert opened.size == (16, 32)
     assert (opened.getpixel((8, 4)), opened.getpixel((8, 28))) == ((255, 255, 255), (0, 0, 0))
+
+
+@pytest.mark.parametrize(
+    ("kind", "levels", "shown"),
+    [
+        (np.float32, [0, 51, 255], [0, 51, 255]),
+        (np.int32, [0, 51, 200], [0, 51, 200]),
+        (np.int32, [0, 200, 1000], [0, 51, 255]),
+        (np.int32, [0, 2**28, 5 * 2**28], [0, 51, 255]),
+        (np.float32, [-10, 0, 40, np.nan], [0, 51, 255, 0]),
+    ],
+)
+def test_a_float_or_32_bit_tiff_keeps_its_contrast(tmp_path, kind, levels, shown):
+    opened = reopen(Image.fromarray(np.array([levels], dtype=kind)), tmp_path / "a.tiff")
+    assert np.asarray(opened)[0, :, 0].tolist() == shown
+
+
+def test_size_needs_only_the_header_and_bytes_are_as_stored(tmp_path):
+    Image.effect_noise((64, 48), 50).save(tmp_path / "a.jpg")
+    start = (tmp_path / "a.jpg").read_bytes()[:1000]
+    (tmp_path / "a.jpg").write_bytes(start)
+    for source in (str(tmp_path / "a.jpg"), images.EmbeddedImage("digest", "a row", lambda: start)):
+        assert (image_size(source), image_bytes(source)) == ((64, 48), start)
+    for read in (image_size, image_bytes):
+        with pytest.raises(UnreadableImage, match="gone.jpg"):
+            read(str(tmp_path / "gone.jpg"))
+
+
+def test_heic_is_named_as_the_cause(tmp_path):
+    (tmp_path / "a.jpg").write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(100))
+    with pytest.raises(UnreadableImage, match="a.jpg is HEIC.*convert it"):
+        open_image(str(tmp_path / "a.jpg"))
 
 
 def test_unreadable_images_are_named(tmp_path):

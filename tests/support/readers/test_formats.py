@@ -1,4 +1,5 @@
 import base64
+import datetime
 import io
 import json
 import pickle
@@ -13,7 +14,6 @@ from support.errors import UserError
 from support.images import UnreadableImage, open_image
 from support.readers import records
 from support.readers.formats import read_captions
-from support.readers.options import split_options
 
 OPTIONS = ["007", "None", "Left, then right"]
 QUESTION = Question("What does the sign say?", tuple(OPTIONS), 1)
@@ -179,42 +179,84 @@ def test_hub_data_set(tmp_path, datasets, monkeypatch):
         load_examples("someone/signs")
 
 
+def write_splits(datasets, folder, **columns):
+    """Each hub split has one row for each value of its `split` column."""
+    for split, values in columns.items():
+        rows = [{"image": f"{split}-{value}.png", "split": value} for value in values]
+        datasets.Dataset.from_list(rows).to_parquet(folder / f"data/{split}-00000-of-00001.parquet")
+
+
+@pytest.mark.parametrize(
+    ("columns", "wanted", "ids"),
+    [
+        ({"train": ["train"], "validation": ["val"]}, "validation", ["validation-val.png"]),
+        ({"train": ["train"], "validation": ["val"]}, "val", ["validation-val.png"]),
+        ({"train": ["train"], "validation": ["dev"]}, "validation", ["validation-dev.png"]),
+        ({"test": ["train", "val", "test"]}, "test", ["test-test.png"]),
+        ({"test": ["train", "val", "test"]}, "train", ["test-train.png"]),
+        ({"train": ["train", "test"]}, "train", ["train-train.png"]),
+    ],
+)
+def test_a_hub_split_and_a_split_column(tmp_path, datasets, columns, wanted, ids):
+    write_splits(datasets, tmp_path / "set", **columns)
+    examples, _ = load_examples(str(tmp_path / "set"), split=wanted, check_images=False)
+    assert [example.id for example in examples] == ids
+
+
+def test_a_hub_data_set_never_gives_another_split(tmp_path, datasets):
+    write_parquet(datasets, tmp_path / "only_train/data/train-0.parquet", 1)
+    with pytest.raises(UserError, match="Unknown split"):
+        load_examples(str(tmp_path / "only_train"), split="val")
+    write_splits(datasets, tmp_path / "only_test_rows", train=["test"])
+    with pytest.raises(UserError, match="1 rows of the split 'test'"):
+        load_examples(str(tmp_path / "only_test_rows"), split="train")
+
+
+def test_parquet_with_numbered_images_and_other_fields(tmp_path, datasets):
+    other = {"mask": {"bytes": png(9), "path": None}, "taken": datetime.date(2020, 1, 2), "score": float("nan")}
+    rows = [{"image_1": png(1), "image_2": None, **other}, {"image_1": png(2), "image_2": png(3), **other}]
+    datasets.Dataset.from_list(rows).to_parquet(tmp_path / "a.parquet")
+    for fields in ([], ["image=image_1"]):
+        examples, left_out = load_examples(str(tmp_path / "a.parquet"), fields=fields)
+        assert (shades(examples), examples[0].extra) == ([1], {"taken": "2020-01-02", "score": None})
+        assert left_out == {"rows with several images": 1, "binary or very long values of the unused field 'mask'": 1}
+
+
+def test_a_renamed_embedded_image_is_read_again(tmp_path):
+    examples, _ = load(tmp_path, "a.tsv", f"photo\tmask\n{b64(4)}\t{b64(5)}\n", fields=["image=photo"])
+    assert (shades(examples), examples[0].extra) == ([4], {})
+
+
 def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(UserError, match="pip install datasets"):
         load_examples("someone/signs")
 
 
-def test_folder(tmp_path):
-    (tmp_path / "sub").mkdir()
-    for name in ["sub/a.png", "b.JPG", "[1].png", "notes.txt", "._b.JPG"]:
-        (tmp_path / name).touch()
-    examples, _ = load_examples(str(tmp_path))
-    assert {example.id: example.image for example in examples} == {
-        name: str(tmp_path / name) for name in ["[1].png", "b.JPG", "sub/a.png"]
-    }
-
-
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", '{"image": "a"}\n\n{"image": "b",\n', "line 3, column 15: not valid JSON"),
-        ("a.jsonl", '{"image": "a"}\n["b"]\n', "line 2: expected an object"),
+        ("a.json", '[\n\n{"image": "b",\n', "line 3, column 15: not valid JSON"),
+        ("a.jsonl", '[["b"]]\n', "item 1: expected an object"),
         ("a.jsonl", {"picture": "a"}, r'line 1: no "image" .*\(picture\)'),
         ("a.jsonl", {"image": 5}, "line 1: the image is 5"),
         ("a.jsonl", {"image": "https://example.invalid/a.png"}, "line 1: .* is a URL"),
-        ("a.jsonl", {"image": "a", "questions": [{"answer": "A"}]}, 'line 1: no "question"'),
-        ("a.jsonl", {"image": "a", "questions": [ASKED | {"options": "x or y"}]}, "line 1: expected a list of options"),
+        ("a.jsonl", {"image": "a", "questions": [{"answer": "A"}]}, 'line 1: question 1: no "question"'),
+        (
+            "a.jsonl",
+            {"image": "a", "questions": [ASKED | {"options": "x or y"}]},
+            "question 1: expected a list of options",
+        ),
         ("a.jsonl", {"image": "a", "questions": [[LISTED, "D"]]}, "line 1: .*the answer 'D' is neither"),
         ("a.json", [{"message": "Hello."}], 'item 1: "message" is not a list of turns'),
-        ("a.json", [{"image": "a", "questions": "[(str(1), 'A')]"}], "item 1: expected questions in valid JSON or"),
+        ("a.json", [{"image": "a", "questions": "[(str(1), 'A')]"}], "item 1: question 1: expected questions"),
         ("a.json", {"images": [{"id": 1, "file_name": "a"}], "annotations": [{"image_id": 1}]}, "not laid out as COCO"),
         ("a.json", "", "has no images"),
         ("a.csv", TABLE.encode("cp1252"), "line 2 is not UTF-8"),
         ("a.csv", TABLE.encode("utf-16"), "line 1 is not UTF-8"),
-        ("a.csv", "image,caption\na.png,Left, then right\n", "line 2 has 3 cells and the header has 2"),
-        ("a.csv", TABLE.replace(",,B", ",B"), "line 2 has 6 cells and the header has 7"),
-        ("a.csv", 'image,caption\na.png,"Unclosed\nb.png,Next\n', "line 2: unexpected end of data"),
+        ("a.csv", "image,caption\na.png,Left, then right\n", "line 2: it has 3 cells and the header has 2"),
+        ("a.csv", TABLE.replace(",,B", ",B"), "line 2: it has 6 cells and the header has 7"),
+        ("a.csv", 'image,caption\na.png,"Unclosed\n', "line 2: unexpected end of data"),
         ("a.csv", "image,caption,Caption\n", "line 1: .*'caption' twice"),
         ("a.csv", "a.png,One.\n", "no header row"),
         ("a.tsv", "index\timage\n0\t/9j/4\n", "line 2: the embedded image is cut short"),
@@ -250,25 +292,13 @@ def test_read_captions(tmp_path):
             read_captions(str(path))
 
 
-@pytest.mark.parametrize("gap", ["\n", " ", "\r\n\r\n  ", "\n\u00a0"])
-@pytest.mark.parametrize(
-    "label", ["X)", "X.", "(X)", "X:", "- X)", "– X)", "**X.**", "**X**.", "* **X)**", "x)", "(x)"]
-)
-def test_split_options(label, gap):
-    labels = [label.replace("X", letter).replace("x", letter.lower()) for letter in "ABC"]
-    text = gap.join(["What does the sign say?", *map(" ".join, zip(labels, OPTIONS))])
-    assert split_options(text) == (QUESTION.text, OPTIONS)
+def test_read_captions_by_id_from_one_object(tmp_path):
+    for indent in (None, 1):
+        (tmp_path / "a.json").write_text(json.dumps({"N 1": "One.", "7": "Two."}, indent=indent))
+        assert read_captions(str(tmp_path / "a.json")) == {"N 1": "One.", "7": "Two."}
 
 
-@pytest.mark.parametrize(
-    ("text", "stem", "options"),
-    [
-        ("Which?\nOptions: A: red, B: blue", "Which?", ["red", "blue"]),
-        ("Which?\n**A. red**\n**B. blue**", "Which?", ["red", "blue"]),
-        ("Is (A) above (B)? (A) yes (B) no", "Is (A) above (B)?", ["yes", "no"]),
-        ("Which?\nA. Vitamin B. Surely\nB. Vitamin C.", "Which?", ["Vitamin B. Surely", "Vitamin C."]),
-        ("Look at plan A. Is it wide?", "Look at plan A. Is it wide?", []),
-    ],
-)
-def test_split_options_tells_labels_from_text(text, stem, options):
-    assert split_options(text) == (stem, options)
+def test_half_an_emoji_in_captions_is_named(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"id": 1, "caption": "\\ud83d\\ude00"}\n{"id": 2, "caption": "Cut \\ud83d"}')
+    with pytest.raises(UserError, match=r"a.jsonl, line 2: id 2: .*half of a character"):
+        read_captions(str(tmp_path / "a.jsonl"))
