@@ -23,41 +23,49 @@ from data import load_examples
 from support.images import open_image
 
 OPTIONS = ["a red kayak", "a blue canoe", "a white sailing boat", "a grey ferry"]
+OPENED = 200  # embedded images, to time one
 
 
 def write_jsonl(path: Path, rows: int) -> None:
     with path.open("w") as file:
         for row in range(rows):
             (path.parent / f"{row}.jpg").touch()
-            questions = [
-                {"question": f"What is at place {place} in picture {row}?", "options": OPTIONS, "answer": "B"}
-                for place in range(5)
-            ]
-            print(json.dumps({"id": row, "image": f"{row}.jpg", "questions": questions}), file=file)
+            questions = []
+            for place in range(5):
+                text = f"What is at place {place} in picture {row}?"
+                questions.append({"question": text, "options": OPTIONS, "answer": "B"})
+            line = json.dumps({"id": row, "image": f"{row}.jpg", "questions": questions})
+            print(line, file=file)
 
 
 def write_tsv(path: Path, rows: int) -> None:
     jpeg = io.BytesIO()
-    Image.effect_noise((500, 375), 60).convert("RGB").save(jpeg, "JPEG", quality=90)
+    noise = Image.effect_noise((500, 375), 60)
+    noise.convert("RGB").save(jpeg, "JPEG", quality=90)
     with path.open("w") as file:
         print("index", "image", "question", *"ABCD", "answer", sep="\t", file=file)
         for row in range(rows):
-            image = jpeg.getvalue() + str(row).encode().ljust(20_000)  # a decoder ignores this; it makes images differ
-            print(row, base64.b64encode(image).decode(), "What is on the lake?", *OPTIONS, "B", sep="\t", file=file)
+            tail = str(row).encode().ljust(20_000)  # a decoder ignores this; it makes the images differ
+            image = base64.b64encode(jpeg.getvalue() + tail).decode()
+            print(row, image, "What is on the lake?", *OPTIONS, "B", sep="\t", file=file)
 
 
 def measure(path: Path) -> None:
-    wall, cpu = time.perf_counter(), time.process_time()
+    wall_start = time.perf_counter()
+    cpu_start = time.process_time()
     examples, _ = load_examples(str(path))
-    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+    wall = time.perf_counter() - wall_start
+    cpu = time.process_time() - cpu_start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024  # Linux counts in KiB
     print(f"{path.name}: {len(examples):,} rows, {path.stat().st_size / 1e6:,.0f} MB", end=": ")
     print(f"{wall:.1f} s wall, {cpu:.1f} s CPU, peak memory {peak / 1e6:,.0f} MB", flush=True)
-    if not isinstance(examples[0].image, str):
-        start = time.perf_counter()
-        for example in random.choices(examples, k=200):
-            open_image(example.image)
-        print(f"  open_image in random order: {(time.perf_counter() - start) / 200 * 1000:.1f} ms", flush=True)
+    if isinstance(examples[0].image, str):
+        return
+    start = time.perf_counter()
+    for example in random.choices(examples, k=OPENED):
+        open_image(example.image)
+    milliseconds = (time.perf_counter() - start) / OPENED * 1000
+    print(f"  open_image in random order: {milliseconds:.1f} ms", flush=True)
 
 
 def main() -> None:

@@ -25,24 +25,27 @@ def folder_records(folder: str, paths: list[str], split: str, renames: Renames, 
     images = [path for path in paths if is_image(path)]
     texts = {path for path in paths if path.endswith(".txt")}
     described = _metadata(folder, paths, renames, read)
-    splits = _splits(folder, {os.path.dirname(path) for path in images})
+    splits = _splits(folder, set(map(_sub_folder, images)))
     other_split = NO_SPLIT if splits and split else ""
 
     for image in images:
-        beside = {"split": splits.get(os.path.dirname(image), other_split)}
-        text_file = os.path.splitext(image)[0] + ".txt"
+        beside = {"split": splits.get(_sub_folder(image), other_split)}
+        text_file = image.rpartition(".")[0] + ".txt"
         if text_file in texts:
             try:
                 beside["txt"] = Path(folder, text_file).read_text("utf-8-sig").strip()
             except UnicodeDecodeError:
                 yield Record(os.path.join(folder, text_file), None, fault="not UTF-8 text: save the file as UTF-8")
-        for record in described.pop(image, [Record(folder, {"image": image})]):
+        if image not in described:
+            yield Record(folder, beside | {"image": image})
+        for record in described.pop(image, []):
             filled = {name: value for name, value in record.fields.items() if value or name not in beside}
             yield Record(record.where, beside | filled)
     for records in described.values():  # bad rows, and images that the listing lacks
         for record in records:
             if isinstance(record.fields, dict):
-                record.fields.setdefault("split", splits.get(_folder_of(record, folder), other_split))
+                sub_folder = _sub_folder(os.path.relpath(record.where, folder))  # that of its metadata file
+                record.fields.setdefault("split", splits.get(sub_folder, other_split))
             yield record
 
 
@@ -50,15 +53,15 @@ def is_image(path: str) -> bool:
     return path.lower().endswith(IMAGE_SUFFIXES)
 
 
-def _folder_of(record: Record, folder: str) -> str:
-    return os.path.dirname(os.path.relpath(record.where, folder))
+def _sub_folder(path: str) -> str:
+    return path.rpartition("/")[0]
 
 
 def _metadata(folder: str, paths: list[str], renames: Renames, read: ReadFile) -> dict[str, list[Record]]:
     """The rows of all metadata files, by the image that they name."""
     described = defaultdict(list)
     for path in paths:
-        if os.path.basename(path) not in METADATA_FILES:
+        if path.rpartition("/")[2] not in METADATA_FILES:
             continue
         try:
             records = list(read(os.path.join(folder, path)))

@@ -25,7 +25,7 @@ def take_images(fields: Fields, record: Record, renames: Renames) -> list[ImageS
     images: list[ImageSource] = []
     for image in _take_stored(fields):
         if isinstance(image, str) and len(image) <= MAX_PATH_CHARACTERS and not BASE64_START.match(image):
-            images.append(os.path.join(sub_folder, image))
+            images.append(os.path.join(sub_folder, image) if sub_folder else image)
         else:
             images.append(_embedded(_decode(image), record, renames))
     return images
@@ -83,7 +83,7 @@ class ImageFinder:
         self.root = os.path.abspath(image_root or own_folder)
         self.has_image_root = bool(image_root)
         self.must_exist = must_exist
-        self.real_folder = lru_cache(maxsize=1024)(os.path.realpath)  # so that two spellings of a path are one image
+        self.real_folder = lru_cache(maxsize=1024)(self._real_folder)
         self.moved_from: dict[str, str] = {}
 
     def find(self, written: str) -> str:
@@ -100,8 +100,13 @@ class ImageFinder:
         return path
 
     def _under_root(self, path: str) -> str:
-        folder, name = os.path.split(os.path.join(self.root, path))
-        return os.path.join(self.real_folder(folder), name)
+        folder, slash, name = path.rpartition("/")
+        return self.real_folder(folder + slash) + name
+
+    def _real_folder(self, folder: str) -> str:
+        """With a final slash, and without links, so that two spellings of a path are one image."""
+        real = os.path.realpath(os.path.join(self.root, folder))
+        return os.path.join(real, "")
 
     def _moved(self, absolute: str) -> str:
         """For a path from another machine: the longest end of it that exists under image_root."""

@@ -15,6 +15,7 @@ LABEL_IN_LINE = re.compile(r"(?<!\S)" + _LABEL)
 OPTIONS_HEADING = re.compile(r"\**\b(options|choices)\**:\**$", re.IGNORECASE)
 HOW_TO_REPLY = re.compile(r"\b(answer|reply|respond|select|choose|pick|letter|options?|choices?)\b", re.IGNORECASE)
 ABSTENTIONS = ("can not answer based on the caption", "cannot answer based on the caption", "can not answer")
+PLACES = {letter: index % len(LETTERS) for index, letter in enumerate(LETTERS + LETTERS.lower())}
 
 Run = list[re.Match[str]]  # the labels A, B... of one list of options
 
@@ -28,7 +29,8 @@ def split_options(text: str) -> tuple[str, list[str]]:
     if not labels:
         return text.strip(), []
     stem = text[: labels[0].start()].strip()
-    stem = OPTIONS_HEADING.sub("", stem).strip()
+    if stem.endswith((":", "*")):
+        stem = OPTIONS_HEADING.sub("", stem).strip()
 
     options = [text[label.end() : following.start()].strip() for label, following in pairwise(labels)]
     if all(option.endswith((",", ";")) for option in options):  # "A: red, B: blue"
@@ -48,14 +50,13 @@ def split_options(text: str) -> tuple[str, list[str]]:
 
 
 def _place(label: re.Match[str]) -> int:
-    return LETTERS.index(label["letter"].upper())
+    return PLACES[label["letter"]]
 
 
 def _longest_run(pattern: re.Pattern[str], text: str) -> Run:
     """Labels A, B... in one style. The last run wins a tie, since a stem may mention "(A)" and "(B)" too."""
-    labels = list(pattern.finditer(text))
     runs: list[Run] = []
-    for label in labels:
+    for label in pattern.finditer(text):
         for run in runs:
             if _continues(run, label):
                 run.append(label)
@@ -120,6 +121,9 @@ def strip_labels(options: list[str]) -> list[str]:
     """Removes "A) ", "B) "... where every option carries its own letter."""
     stripped = []
     for letter, option in zip(LETTERS, options):
+        if option.startswith(letter + ") "):  # by far the commonest form, and quicker than the pattern
+            stripped.append(option[3:].strip())
+            continue
         label = LABEL.match(option)
         if not label or label["letter"].upper() != letter or label.end() == len(option):
             return options

@@ -75,10 +75,10 @@ class QuestionReader:
             stem, carried = split_options(text)
             if carried and names_an_option(answer, carried):  # an open question may have parts (a) and (b) too
                 text, options = stem, carried
-        hint = as_optional_text(fields.pop("hint", None))
-        if hint:
-            text = f"{hint}\n{text}"
-        category = _category(fields.pop("category", None))
+        if "hint" in fields:
+            hint = as_optional_text(fields.pop("hint"))
+            text = f"{hint}\n{text}".lstrip()
+        category = _category(fields.pop("category")) if "category" in fields else ""
 
         if answer == "" or answer == []:
             unused = f" (with the unused fields {filled(fields)})" if filled(fields) and not is_row else ""
@@ -210,6 +210,8 @@ def _take_options(fields: Fields, answer: Answer) -> tuple[list[str], Answer]:
         options = _take_columns(by_letter, answer)
         if by_letter:
             raise UserError(f"the options are {listed!r:.60}, not a list or an object with the keys A, B...")
+    if not options:
+        return options, answer
 
     for index in reversed(range(min(len(options), len(LETTERS)))):
         if options[index] not in (MISSING, "") or answer in (index, LETTERS[index], LETTERS[index].lower()):
@@ -224,7 +226,9 @@ def _take_options(fields: Fields, answer: Answer) -> tuple[list[str], Answer]:
 
 def _take_columns(fields: Fields, answer: Answer) -> list[str]:
     columns = _option_columns(tuple(fields))
-    if columns and columns[0].endswith("1") and isinstance(answer, int):
+    if not columns:
+        return []
+    if columns[0].endswith("1") and isinstance(answer, int):
         raise UserError(f"beside {columns[0]!r}, the answer {answer} could count from 0 or from 1: write the letter")
     return [as_text(fields.pop(name)) for name in columns]
 
