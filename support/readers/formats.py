@@ -18,8 +18,14 @@ def unpack_document(record: Record) -> Iterator[Record]:
     document = record.fields
     try:
         captions = defaultdict(list)
-        for annotation in document.get("annotations", []):
-            captions[as_id(annotation["image_id"])].append(annotation["caption"])
+        annotations = document.get("annotations", [])
+        if annotations and not any("caption" in annotation for annotation in annotations):
+            raise KeyError("caption")  # COCO's files of boxes and masks look the same otherwise
+        for number, annotation in enumerate(annotations, 1):
+            if "image_id" in annotation and "caption" in annotation:
+                captions[as_id(annotation["image_id"])].append(annotation["caption"])
+            else:
+                yield Record(f"{record.where}, annotation {number}", None, fault='needs "image_id" and "caption"')
         for number, image in enumerate(document["images"], 1):
             its_captions = captions.pop(as_id(image.get("id")), [])
             yield Record(f"{record.where}, image {number}", {"captions": its_captions, **image})

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import os
 import re
+import unicodedata
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
@@ -93,6 +94,8 @@ class ImageFinder:
             raise UserError(f"the image {written!r} is not a path")
         tidy = written.removeprefix("file://").replace("\\", "/")
         path = self._under_root(tidy)
+        if not tidy.isascii() and not os.path.isfile(path):
+            path = self._respelt(tidy) or path
         if self.has_image_root and ABSOLUTE_PATH.match(tidy) and not os.path.isfile(path):
             path = self._moved(tidy) or path
         if self.must_exist and not os.path.isfile(path):
@@ -107,6 +110,14 @@ class ImageFinder:
         """With a final slash, and without links, so that two spellings of a path are one image."""
         real = os.path.realpath(os.path.join(self.root, folder))
         return os.path.join(real, "")
+
+    def _respelt(self, written: str) -> str:
+        """An "é" is one character on most systems, and "e" with an accent in file names from macOS."""
+        for form in ("NFC", "NFD"):
+            path = self._under_root(unicodedata.normalize(form, written))
+            if os.path.isfile(path):
+                return path
+        return ""
 
     def _moved(self, absolute: str) -> str:
         """For a path from another machine: the longest end of it that exists under image_root."""

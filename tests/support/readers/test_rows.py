@@ -203,3 +203,19 @@ def test_image_root_finds_an_absolute_path_from_another_machine(tmp_path, elsewh
     examples, left_out = load(tmp_path, *rows, check_images=True, image_root=str(tmp_path / "pics"))
     assert [example.image for example in examples] == [str(tmp_path / "pics/cats/a.png"), str(tmp_path / "pics/a.png")]
     assert ["line 3: under image_root, both" in reason for reason in left_out] == [True]
+
+
+def test_an_accent_may_be_composed_in_one_place_and_not_in_the_other(tmp_path):
+    names = ["caf\u00e9.png", "the\u0301.png"]
+    for name in names:
+        (tmp_path / name).touch()
+    examples, _ = load(tmp_path, {"image": "cafe\u0301.png"}, {"image": "th\u00e9.png"}, check_images=True)
+    assert [example.image for example in examples] == [str(tmp_path / name) for name in names]
+
+
+def test_a_bad_coco_annotation_is_left_out(tmp_path):
+    images = [{"id": number, "file_name": f"{number}.png"} for number in (1, 2)]
+    annotations = [{"image_id": 1, "caption": "One."}, {"image_id": 2}, {"image_id": 9, "caption": "Nine."}]
+    examples, left_out = load(tmp_path, {"images": images, "annotations": annotations}, name="coco.json")
+    assert [example.captions for example in examples] == [("One.",), ()]
+    assert ["annotation 2" in reason or "image_id 9" in reason for reason in left_out] == [True, True]
