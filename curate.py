@@ -8,21 +8,21 @@ A stage continues after a kill, and leaves what it dropped in NAME.dropped.jsonl
 """
 
 import sys
-from collections.abc import Callable
 from typing import NamedTuple
 
 from support import ranks
 from support.curation.collect import Collect, collect
 from support.curation.filter import Filter, filter_questions
-from support.curation.generate import Generate, generate
-from support.curation.stage import StageSettings, run_stage
+from support.curation.generate import NO_REPLY, Generate, generate
+from support.curation.question_parser import CUT_OFF
+from support.curation.stage import StageSettings, Tally, Work, run_stage
 from support.errors import UserError, run_main
 from support.settings import parse_settings
 
 
 class Stage(NamedTuple):
     settings: type[StageSettings]
-    work: Callable
+    work: Work
 
 
 STAGES = {
@@ -32,8 +32,18 @@ STAGES = {
 }
 
 
-def main(stage: str, settings: StageSettings) -> None:
-    run_stage(stage, STAGES[stage].work, settings)
+def main(stage: str, settings: StageSettings) -> Tally | None:
+    return run_stage(stage, STAGES[stage].work, settings)
+
+
+def require_success(tally: Tally) -> None:
+    """The outputs are written by now. The exit status tells a script whether to go on to the next stage."""
+    if tally.dropped["images", NO_REPLY]:
+        raise UserError(f"some images got no reply (see {tally.dropped_file}); the same command asks for them again")
+    if tally.dropped["images", CUT_OFF]:
+        raise UserError("some replies were cut off before any question; a higher max_new_tokens asks for them again")
+    if not tally.kept:
+        raise UserError(f"nothing was kept; {tally.dropped_file} has the reasons")
 
 
 def command() -> None:
@@ -49,7 +59,9 @@ def command() -> None:
     if isinstance(settings, Generate) and settings.server:
         processes = 1  # the server has the GPUs
     with ranks.job(processes):
-        main(stage, settings)
+        tally = main(stage, settings)
+    if tally:  # on the first rank
+        require_success(tally)
 
 
 if __name__ == "__main__":

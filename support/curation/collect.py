@@ -1,82 +1,164 @@
 """Stage 1: drop the images that are unusable, repeated, or held out for evaluation."""
 
+import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from PIL.Image import Image
 
 from data import Example, load_and_report
 from model import Model
 from support import ranks
-from support.batching import chunks
 from support.curation import image_checks
-from support.curation.stage import IMAGES_PER_BATCH, Dropped, Finding, StageSettings, in_batches
-from support.images import open_image
+from support.curation.copies import Signature, find_copies
+from support.curation.stage import Dropped, Finding, Outcome, StageSettings, by_id, in_batches
+from support.errors import UserError
+from support.readers.splits import in_split
 from support.runs.journal import Journal
 from support.settings import setting
+
+EVIDENCE = ("size", "detail", "unsafe", "like", "difference", "similarity", "error")
 
 
 @dataclass(kw_only=True)
 class Collect(StageSettings):
-    min_side: int = setting(128, "drop images with fewer pixels on their shorter side")
-    min_detail: float = setting(0.005, "drop images with a smaller share of pixels on an edge", most=1)
+    min_side: int = setting(128, "drop images with fewer pixels on their shorter side", may_change=True)
+    min_detail: float = setting(0.005, "drop images with a smaller share of pixels on an edge", most=1, may_change=True)
     model: str = setting("Qwen/Qwen2.5-VL-3B-Instruct", "the VLM that is asked if an image is unsafe; empty: none")
-    unsafe_prompt: str = setting("Is there nudity, sex or gore in this image?", "a question of yes or no")
-    unsafe_above: float = setting(0.5, "drop images for which its yes is likelier than this", most=1, may_change=True)
-    embedder: str = setting("facebook/dinov2-small", "the image encoder that finds near copies")
-    similarity: float = setting(0.85, "the cosine from which two images are near", most=1, may_change=True)
-    eval_data: list[str] = setting((), "evaluation sets, near whose images none may remain", may_change=True)
+    unsafe_prompt: str = setting("Is there nudity, sex or gore in this image?", "the VLM's question; yes means unsafe")
+    unsafe_above: float = setting(0.5, "drop images where the VLM's yes is likelier than this", most=1, may_change=True)
+    embedder: str = setting("facebook/dinov2-small", "the image encoder that finds the original of a crop")
+    similarity: float = setting(0.5, "the embeddings' cosine from which a crop is looked for", most=1, may_change=True)
+    eval_data: list[str] = setting((), "evaluation sets: copies of their images are dropped", may_change=True)
 
 
-def collect(settings: Collect, examples: list[Example], journal: Journal) -> Iterator[Example | Dropped]:
-    held_out = {
-        f"{source}: {example.id}": example
-        for source in settings.eval_data
-        for example in load_and_report(source, settings.image_root)
-    }
-    pending = journal.pending({example.id: example for example in examples})
-    vlm = Model(settings.model, "model", settings) if settings.model and pending else None
-    embedder = image_checks.Embedder(settings.embedder, settings.precision)
-
-    def examine(batch: list[Example], images: list[Image]) -> list[Finding]:
-        findings: list[Finding] = [{"size": image.size, "detail": image_checks.detail(image)} for image in images]
-        for finding in findings:
-            if min(finding["size"]) < settings.min_side:
-                finding["drop"] = "low resolution"
-            elif finding["detail"] < settings.min_detail:
-                finding["drop"] = "too simple"
-        passed = [(image, finding) for image, finding in zip(images, findings) if "drop" not in finding]
-        for (_, finding), signature in zip(passed, embedder.signatures([image for image, _ in passed])):
-            finding["signature"] = signature
-        if vlm:
-            forks = [vlm.fork(image, [settings.unsafe_prompt]) for image, _ in passed]
-            logits = vlm.label_logits(forks, ["Yes", "No"], settings.sampler == "generate")
-            for (_, finding), unsafe in zip(passed, logits.softmax(-1)[:, 0].tolist()):
-                finding["unsafe"] = unsafe
-        return findings
-
-    journal.record(in_batches(pending, examine), len(pending), "collecting")
-    held_out_signatures: dict[str, str] = {}
-    for batch in chunks(ranks.share(list(held_out)), IMAGES_PER_BATCH):
-        held_out_signatures |= dict(zip(batch, embedder.signatures([open_image(held_out[key].image) for key in batch])))
-    theirs = {key: signature for part in ranks.gather(held_out_signatures) for key, signature in part.items()}
+def collect(settings: Collect, examples: list[Example], journal: Journal) -> Iterator[Outcome]:
+    held_out = load_held_out(settings)
+    inspector = Inspector(settings, set(by_id(held_out)))
+    pending = journal.pending(by_id(held_out + examples), redo=inspector.is_incomplete)
+    inspector.earlier = journal.results()
+    journal.record(in_batches(pending, inspector.examine), len(pending), "collecting")
     findings = journal.results()
     if ranks.rank() > 0:
         return
 
-    def remaining() -> tuple[list[str], list[str]]:
-        ids = [example.id for example in examples if "drop" not in findings[example.id]]
-        return ids, [findings[image_id]["signature"] for image_id in ids]
+    for example in held_out:
+        if "error" in findings[example.id]:
+            raise UserError(f"setting eval_data: {findings[example.id]['error']}")
+    reasons = {example.id: flaw(findings[example.id], settings) for example in examples}
+    usable = [example for example in examples if not reasons[example.id]]
+    for image_id, reason, evidence in copies_among(usable, held_out, findings, settings.similarity):
+        reasons[image_id] = reason
+        findings[image_id] |= evidence
 
-    (ids, ours), names = remaining(), list(theirs)
-    for index, nearest in image_checks.near(ours, list(theirs.values()), settings.similarity):
-        findings[ids[index]] |= {"drop": "near an evaluation image", "like": names[nearest]}
-    ids, ours = remaining()
-    for index, earlier in image_checks.duplicates(ours, settings.similarity):
-        findings[ids[index]] |= {"drop": "duplicate", "like": ids[earlier]}
-    for image_id in remaining()[0]:  # last, so that a copy goes with its original whatever the VLM says of it
-        if findings[image_id].get("unsafe", 0) > settings.unsafe_above:
-            findings[image_id]["drop"] = "unsafe"
     for example in examples:
-        evidence = {name: value for name, value in findings[example.id].items() if name not in ("drop", "signature")}
-        yield (example, findings[example.id]["drop"], evidence) if "drop" in findings[example.id] else example
+        finding, reason = findings[example.id], reasons[example.id]
+        # This comes last, so that a copy goes with its original whatever the VLM says of it.
+        if not reason and finding.get("unsafe", 0) > settings.unsafe_above:
+            reason = "unsafe"
+        evidence = {name: finding[name] for name in EVIDENCE if name in finding}
+        yield Dropped(example, reason, evidence) if reason else example
+
+
+def load_held_out(settings: Collect) -> list[Example]:
+    """The images of every evaluation set, under ids that name the set."""
+    held_out = []
+    for source in dict.fromkeys(settings.eval_data):
+        examples = load_and_report(source, settings.image_root)
+        if settings.split and os.path.realpath(source) == os.path.realpath(settings.data):
+            examples = [example for example in examples if not in_split(example.split, settings.split)]
+            if not examples:
+                raise UserError(f"setting eval_data: {source} has no images outside the split {settings.split}")
+        for example in examples:
+            held_out.append(replace(example, id=f"{source}: {example.id}"))
+    return held_out
+
+
+def flaw(finding: Finding, settings: Collect) -> str:
+    """The reason to drop an image that needs no model to see, if there is one."""
+    if "error" in finding:
+        return "unreadable"
+    if finding.get("held_out"):  # even a small evaluation image may have a larger copy in the data
+        return ""
+    if min(finding["size"]) < settings.min_side:
+        return "low resolution"
+    if finding["detail"] < settings.min_detail:
+        return "too simple"
+    return ""
+
+
+def copies_among(
+    examples: list[Example], held_out: list[Example], findings: dict[str, Finding], similarity: float
+) -> Iterator[tuple[str, str, Finding]]:
+    """The id of each copy, with the reason to drop it and the evidence."""
+    ordered = held_out + examples
+    signatures = []
+    for example in ordered:
+        finding = findings[example.id]
+        signatures.append(Signature(example.image, finding["sketch"], finding["embedding"]))
+    for found in find_copies(signatures, similarity, len(held_out)):
+        reason = "near an evaluation image" if found.original < len(held_out) else "duplicate"
+        evidence = {
+            "like": ordered[found.original].id,
+            "difference": round(found.difference, 3),
+            "similarity": round(found.similarity, 3),
+        }
+        yield ordered[found.copy].id, reason, evidence
+
+
+class Inspector:
+    """Makes the findings. A model is loaded only if some image needs it."""
+
+    def __init__(self, settings: Collect, held_out: set[str]) -> None:
+        self.settings = settings
+        self.held_out = held_out
+        self.earlier: dict[str, Finding] = {}
+
+    @cached_property
+    def embedder(self) -> image_checks.Embedder:
+        return image_checks.Embedder(self.settings.embedder, self.settings.precision)
+
+    @cached_property
+    def vlm(self) -> Model:
+        return Model(self.settings.model, "model", self.settings)
+
+    def is_incomplete(self, finding: Finding) -> bool:
+        """As when an image was too small for the models to see, and `min_side` is now lower."""
+        return "sketch" not in finding and not flaw(finding, self.settings)
+
+    def examine(self, batch: list[Example], images: list[Image]) -> list[Finding]:
+        findings, to_embed, to_ask = [], [], []
+        for example, image in zip(batch, images):
+            finding: Finding = {"size": image.size, "detail": image_checks.detail(image)}
+            findings.append(finding)
+            if example.id in self.held_out:
+                finding["held_out"] = True
+            if flaw(finding, self.settings):
+                continue
+            finding["sketch"] = image_checks.sketch(image)
+            to_embed.append((finding, image))
+
+            earlier = self.earlier.get(example.id, {})
+            if "unsafe" in earlier and self.is_incomplete(earlier) and earlier["detail"] == finding["detail"]:
+                finding["unsafe"] = earlier["unsafe"]  # the VLM's verdict is the costly part
+            elif self.settings.model and example.id not in self.held_out:
+                to_ask.append((finding, image))
+
+        if to_embed:
+            self.add_embeddings(to_embed)
+        if to_ask:
+            self.add_verdicts(to_ask)
+        return findings
+
+    def add_embeddings(self, wanted: list[tuple[Finding, Image]]) -> None:
+        embeddings = self.embedder.embed([image for _, image in wanted])
+        for (finding, _), embedding in zip(wanted, embeddings):
+            finding["embedding"] = embedding
+
+    def add_verdicts(self, wanted: list[tuple[Finding, Image]]) -> None:
+        forks = [self.vlm.fork(image, [self.settings.unsafe_prompt]) for _, image in wanted]
+        logits = self.vlm.label_logits(forks, ["Yes", "No"], self.settings.sampler == "generate")
+        yes_probabilities = logits.softmax(-1)[:, 0].tolist()
+        for (finding, _), yes in zip(wanted, yes_probabilities):
+            finding["unsafe"] = yes

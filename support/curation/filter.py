@@ -1,17 +1,17 @@
 """Stage 3: keep the questions that a VLM answers with the image, and not without it."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from functools import partial
 
 from PIL.Image import Image
 
 from data import Example, Question
 from model import Model
 from reward import likeliest_options, question_text
-from support.batching import derive_seed
-from support.curation.stage import Dropped, Finding, StageSettings, in_batches
+from support.batching import chunks, derive_seed
+from support.curation.stage import Dropped, Finding, Outcome, StageSettings, by_id, in_batches
 from support.runs.journal import Journal
 from support.settings import setting
 
@@ -19,67 +19,106 @@ from support.settings import setting
 @dataclass(kw_only=True)
 class Filter(StageSettings):
     model: str = setting("Qwen/Qwen2.5-VL-3B-Instruct", "the VLM that answers with and without the image")
-    shuffles: int = setting(4, "option orders per question, the same on both sides", least=1)
-    min_with_image: float = setting(0.75, "the least accuracy with the image", most=1, may_change=True)
-    max_without_image: float = setting(0.25, "the most accuracy without it", most=1, may_change=True)
-    min_questions: int = setting(2, "drop images that are left with fewer", least=1, may_change=True)
+    shuffles: int = setting(4, "option orders per question, the same with and without the image", least=1)
+    min_with_image: float = setting(0.75, "a question's least accuracy with the image", most=1, may_change=True)
+    max_without_image: float = setting(0.25, "a question's most accuracy without the image", most=1, may_change=True)
+    min_questions: int = setting(2, "drop images that are left with fewer questions", least=1, may_change=True)
+
+
+def filter_questions(settings: Filter, examples: list[Example], journal: Journal) -> Iterator[Outcome]:
+    to_ask = []
+    for example in examples:
+        if multiple_choice(example):
+            to_ask.append(replace(example, questions=multiple_choice(example)))
+    pending = journal.pending(by_id(to_ask))
+    if pending:
+        vlm = Model(settings.model, "model", settings)
+        examine = partial(two_sided_accuracy, vlm, settings)
+        journal.record(in_batches(pending, examine), len(pending), "filtering")
+
+    findings = journal.results()
+    for example in examples:
+        finding = findings[example.id] if multiple_choice(example) else {}
+        if "drop" in finding:
+            yield Dropped(example, finding["drop"], {"error": finding["error"]})
+        else:
+            yield from sort_questions(example, finding, settings)
+
+
+def multiple_choice(example: Example) -> tuple[Question, ...]:
+    return tuple(question for question in example.questions if question.options)
+
+
+def sort_questions(example: Example, finding: Finding, settings: Filter) -> Iterator[Outcome]:
+    """Each question that is dropped, and then the example with the others."""
+    accuracies = zip(finding.get("with_image", []), finding.get("without_image", []))
+    kept = []
+    for question in example.questions:
+        seeing, blind = next(accuracies) if question.options else (None, None)
+        if seeing is None or blind is None:
+            reason = "open question"
+        elif seeing < settings.min_with_image:
+            reason = "missed with the image"
+        elif blind > settings.max_without_image:
+            reason = "answered without the image"
+        else:
+            kept.append(question)
+            continue
+        evidence = {"question": question.text, "with_image": seeing, "without_image": blind}
+        yield Dropped(replace(example, questions=(question,)), reason, evidence)
+
+    example = replace(example, questions=tuple(kept))
+    if len(kept) >= settings.min_questions:
+        yield example
+    else:
+        yield Dropped(example, "too few questions", {})
 
 
 def balanced_shuffles(question: Question, count: int, seed: int) -> list[Question]:
     """The answer takes each place in turn, so a model that always says "A" scores chance, and never more by luck."""
-    rng, orders = random.Random(seed), []
+    if question.keeps_order:
+        return [question] * count
+    rng = random.Random(seed)
+    orders = []
     for turn in range(count):
-        options = [option for index, option in enumerate(question.options) if index != question.answer]
+        options = list(question.options)
+        right_option = options.pop(question.answer)
         rng.shuffle(options)
-        options.insert(place := turn % len(question.options), question.options[question.answer])
+        place = turn % len(question.options)
+        options.insert(place, right_option)
         orders.append(replace(question, options=tuple(options), answer=place))
     return orders
 
 
 def two_sided_accuracy(vlm: Model, settings: Filter, examples: list[Example], images: list[Image]) -> list[Finding]:
-    """Each question's accuracy with and without the image, which is one prefix for all its questions and shuffles."""
-    asked = [
-        [
-            order
-            for question in example.questions
-            for order in balanced_shuffles(question, settings.shuffles, derive_seed(settings.seed, question.text))
-        ]
-        for example in examples
-    ]
-    questions = [question for orders in asked for question in orders]
-    findings: list[Finding] = [{} for _ in examples]
-    for side, shown in (("with_image", images), ("without_image", [None] * len(images))):
-        forks = [vlm.fork(image, list(map(question_text, orders)), "Answer:") for image, orders in zip(shown, asked)]
-        choices = likeliest_options(vlm, forks, questions, settings.sampler == "generate")
-        right = (choice == question.answer for choice, question in zip(choices, questions))
-        for finding, example in zip(findings, examples):
-            finding[side] = [sum(islice(right, settings.shuffles)) / settings.shuffles for _ in example.questions]
-    return findings
-
-
-def filter_questions(settings: Filter, examples: list[Example], journal: Journal) -> Iterator[Example | Dropped]:
-    closed = {e.id: replace(e, questions=tuple(q for q in e.questions if q.options)) for e in examples}
-    if pending := journal.pending({image_id: example for image_id, example in closed.items() if example.questions}):
-        vlm = Model(settings.model, "model", settings)
-        found = in_batches(pending, lambda batch, images: two_sided_accuracy(vlm, settings, batch, images))
-        journal.record(found, len(pending), "filtering")
-    findings = journal.results()
+    """For each example, the accuracy on each of its questions with and without the image."""
+    asked = []  # per example: every order of its first question, then of its second...
     for example in examples:
-        finding, kept = findings.get(example.id, {"with_image": [], "without_image": []}), []
-        if "drop" in finding:
-            yield example, finding["drop"], {"error": finding["error"]}
-            continue
-        accuracies = zip(finding["with_image"], finding["without_image"])
+        orders = []
         for question in example.questions:
-            seeing, blind = next(accuracies) if question.options else (None, None)
-            evidence = {"question": question.text, "with_image": seeing, "without_image": blind}
-            if seeing is None or blind is None:
-                yield replace(example, questions=(question,)), "open question", evidence
-            elif seeing < settings.min_with_image:
-                yield replace(example, questions=(question,)), "missed with the image", evidence
-            elif blind > settings.max_without_image:
-                yield replace(example, questions=(question,)), "answered without the image", evidence
-            else:
-                kept.append(question)
-        example = replace(example, questions=tuple(kept))
-        yield example if len(kept) >= settings.min_questions else (example, "too few questions", {})
+            seed = derive_seed(settings.seed, question.text)
+            orders += balanced_shuffles(question, settings.shuffles, seed)
+        asked.append(orders)
+
+    seeing = accuracies(vlm, settings, asked, images)
+    blind = accuracies(vlm, settings, asked, [None] * len(images))
+    return [{"with_image": first, "without_image": second} for first, second in zip(seeing, blind)]
+
+
+def accuracies(
+    vlm: Model, settings: Filter, asked: list[list[Question]], images: Sequence[Image | None]
+) -> list[list[float]]:
+    """Per example and question, the share of its orders in which the VLM chooses the answer."""
+    forks, questions = [], []
+    for image, orders in zip(images, asked):  # the image is one prefix for all its questions
+        texts = [question_text(order) for order in orders]
+        forks.append(vlm.fork(image, texts, "Answer:"))
+        questions += orders
+    choices = iter(likeliest_options(vlm, forks, questions, settings.sampler == "generate"))
+
+    shares = []
+    for orders in asked:
+        right = [next(choices) == order.answer for order in orders]
+        per_question = chunks(right, settings.shuffles)
+        shares.append([sum(turns) / len(turns) for turns in per_question])
+    return shares

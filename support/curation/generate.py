@@ -2,20 +2,26 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import takewhile
 
 from data import Example, Question
 from evaluate import prepare_prompts
 from model import Model
 from rollout import Sampler
 from support.batching import chunks, derive_seed, prefetched
-from support.curation import server
-from support.curation.question_parser import parse_questions
-from support.curation.stage import NO_REPLY, Dropped, Finding, StageSettings
+from support.curation import reasoning
+from support.curation.question_parser import CUT_OFF, parse_questions
+from support.curation.server import NoReply, Reply, Server, concurrently
+from support.curation.stage import Dropped, Finding, Outcome, StageSettings, by_id, unreadable
 from support.errors import UserError
 from support.images import UnreadableImage, open_image
 from support.runs.journal import Journal
 from support.settings import setting
 
+NO_REPLY = "no reply from the server"
+REPLIES_PER_BATCH = 64
+OUTAGE = 32  # this many new failures in a row mean that the server is down
 QUESTION_PROMPT = """Write {count} multiple-choice questions about this image. Each must need the image, \
 and have four options of which exactly one is right. Use this layout for each:
 
@@ -37,76 +43,139 @@ class Generate(StageSettings):
     questions: int = setting(5, "questions asked for in one reply: the prompt's {count}", least=1)
     replies: int = setting(1, "replies per image", least=1)
     reply_start: str = setting("", "starts a local model's reply for it, which a small one needs")
-    temperature: float = setting(0.7, "of sampling", least=0.01)
-    max_new_tokens: int = setting(1024, "the longest reply", least=1)
+    temperature: float = setting(0.7, "the sampling temperature", least=0.01)
+    max_new_tokens: int = setting(1024, "tokens in the longest reply", least=1, may_change=True)
 
     def __post_init__(self) -> None:
         if self.server and self.reply_start:
             raise UserError("setting reply_start works only with a local model, not with server")
 
 
+def generate(settings: Generate, examples: list[Example], journal: Journal) -> Iterator[Outcome]:
+    prompt = settings.prompt.replace("{count}", str(settings.questions))
+    pending = journal.pending(by_id(examples), redo=partial(needs_asking_again, settings))
+    tried_before = set(journal.results())
+    if pending:
+        if settings.server:
+            written = served_replies(settings, pending, prompt, tried_before)
+        else:
+            written = local_replies(settings, pending, prompt)
+        journal.record(written, len(pending), "generating")
+
+    findings = journal.results()
+    thinks_first = opens_reasoning_itself(findings)
+    not_asked = {"drop": NO_REPLY, "error": f"not asked, after {OUTAGE} images in a row got no reply"}
+    for example in examples:
+        finding = findings.get(example.id, not_asked)
+        example = replace(example, questions=(), labelled_by=settings.model)
+        if "drop" in finding:
+            yield Dropped(example, finding["drop"], {"error": finding["error"]})
+        else:
+            yield from sort_questions(example, finding, thinks_first)
+
+
+def needs_asking_again(settings: Generate, finding: Finding) -> bool:
+    if "cut_off" in finding:
+        return finding["max_new_tokens"] < settings.max_new_tokens
+    return "error" in finding
+
+
+def opens_reasoning_itself(findings: dict[str, Finding]) -> bool:
+    """Whether the replies show that the chat template starts them inside the reasoning tags."""
+    replies = []
+    for finding in findings.values():
+        replies += finding.get("replies", [])
+    return any(reasoning.began_in_reasoning(reply) for reply in replies)
+
+
+def sort_questions(example: Example, finding: Finding, thinks_first: bool) -> Iterator[Outcome]:
+    """Each question that is dropped, and then the example with the others."""
+    kept: dict[tuple[str, frozenset[str]], Question] = {}
+    for number, reply in enumerate(finding["replies"]):
+        cut_off = number in finding.get("cut_off", [])
+        if cut_off and thinks_first and not reasoning.began_in_reasoning(reply):
+            continue  # it never came to its closing tag
+        for written in parse_questions(reply, cut_off):
+            key = (written.text.casefold(), frozenset(written.options))
+            if written.fault or key in kept:
+                evidence = {"question": written.text, "reply": reply}
+                yield Dropped(example, written.fault or "repeated question", evidence)
+            else:
+                kept[key] = Question(written.text, written.options, written.answer)
+
+    if kept:
+        yield replace(example, questions=tuple(kept.values()))
+    elif len(finding.get("cut_off", [])) == len(finding["replies"]):
+        error = f"every reply was cut off by max_new_tokens, which was {finding['max_new_tokens']}"
+        yield Dropped(example, CUT_OFF, {"error": error, "replies": finding["replies"]})
+    else:
+        yield Dropped(example, "no usable question", {"replies": finding["replies"]})
+
+
+def as_finding(replies: list[Reply], settings: Generate) -> Finding:
+    finding: Finding = {"replies": [reply.text for reply in replies]}
+    cut_off = [number for number, reply in enumerate(replies) if reply.cut_off]
+    if cut_off:
+        finding["cut_off"] = cut_off
+        finding["max_new_tokens"] = settings.max_new_tokens
+    return finding
+
+
 def local_replies(settings: Generate, examples: Sequence[Example], prompt: str) -> Iterator[tuple[str, Finding]]:
     vlm = Model(settings.model, "model", settings)
     sampler = Sampler(vlm, settings.max_new_tokens, settings.temperature, settings.sampler, settings.sampling_tokens)
-    batches = chunks(examples, max(1, 64 // settings.replies))
-    for ready, unreadable in prefetched(
-        lambda batch: prepare_prompts(vlm, batch, prompt, settings.reply_start), batches
-    ):
-        yield from ((example.id, {"drop": "unreadable", "error": cause}) for example, cause in unreadable)
+    tokenizer = vlm.prompter.tokenizer
+
+    prepare = partial(prepare_prompts, vlm, instruction=prompt, reply=settings.reply_start)
+    batches = chunks(examples, max(1, REPLIES_PER_BATCH // settings.replies))
+    for ready, failed in prefetched(prepare, batches):
+        for example, cause in failed:
+            yield example.id, unreadable(cause)
+        prompts = [prefix for _, prefix in ready]
         seeds = [derive_seed(settings.seed, example.id) for example, _ in ready]
-        rollout = sampler.sample([prefix for _, prefix in ready], settings.replies, seeds)
-        for (example, _), tokens, mask in zip(ready, rollout.tokens, rollout.mask):
-            # Decoded again, because a caption has lost the space that joins it to the given start.
-            texts = vlm.prompter.tokenizer.batch_decode([t[m] for t, m in zip(tokens, mask)], skip_special_tokens=True)
-            yield example.id, {"replies": [settings.reply_start + text for text in texts]}
+        rollout = sampler.sample(prompts, settings.replies, seeds)
+        for row, (example, _) in enumerate(ready):
+            replies = []
+            for tokens, mask, caption in zip(rollout.tokens[row], rollout.mask[row], rollout.captions[row]):
+                # Decoded again, because a caption has lost the space that joins it to the given start.
+                text = settings.reply_start + tokenizer.decode(tokens[mask], skip_special_tokens=True)
+                replies.append(Reply(text, cut_off=not caption.finished))
+            yield example.id, as_finding(replies, settings)
 
 
 def served_replies(
-    settings: Generate, examples: Sequence[Example], prompt: str, failures: dict[str, str]
+    settings: Generate, examples: Sequence[Example], prompt: str, tried_before: set[str]
 ) -> Iterator[tuple[str, Finding]]:
-    """An image that gets no reply goes into `failures` and not into the journal, so the next run asks again."""
-    options = {"temperature": settings.temperature, "max_tokens": settings.max_new_tokens}
-    vlm = server.Server(settings.server, settings.model, settings.timeout, settings.max_image_tokens, **options)
+    """Stops asking in an outage. Images that always fail must not look like one, or they would block the rest."""
+    server = Server(
+        settings.server,
+        settings.model,
+        settings.timeout,
+        settings.max_image_tokens,
+        settings.temperature,
+        settings.max_new_tokens,
+    )
 
     def ask(example: Example) -> tuple[str, Finding]:
-        seeds = [derive_seed(settings.seed, example.id, reply) for reply in range(settings.replies)]
+        seeds = [derive_seed(settings.seed, example.id, number) for number in range(settings.replies)]
         try:
-            return example.id, {"replies": [vlm.reply(open_image(example.image), prompt, seed) for seed in seeds]}
+            image = open_image(example.image)
+            replies = [server.reply(image, prompt, seed) for seed in seeds]
         except UnreadableImage as error:
-            return example.id, {"drop": "unreadable", "error": str(error)}
-        except server.NoReply as error:
-            return example.id, {"failed": str(error)}
+            return example.id, unreadable(error)
+        except NoReply as error:
+            return example.id, {"drop": NO_REPLY, "error": str(error)}
+        return example.id, as_finding(replies, settings)
 
+    # New images first, and shuffled, since those that a server refuses may lie together in one folder.
+    queue = sorted(examples, key=lambda example: (example.id in tried_before, derive_seed(example.id)))
     in_a_row = 0
-    for image_id, finding in server.concurrently(ask, examples, settings.requests):
-        in_a_row = in_a_row + 1 if "failed" in finding else 0
-        if in_a_row >= 32:
-            raise UserError(f"setting server: {in_a_row} images in a row got no reply: {finding['failed']}")
-        if "failed" in finding:
-            failures[image_id] = finding["failed"]
-        else:
-            yield image_id, finding
-
-
-def generate(settings: Generate, examples: list[Example], journal: Journal) -> Iterator[Example | Dropped]:
-    prompt = settings.prompt.replace("{count}", str(settings.questions))
-    failures: dict[str, str] = {}
-    if pending := journal.pending({example.id: example for example in examples}):
-        served = settings.server and served_replies(settings, pending, prompt, failures)
-        journal.record(served or local_replies(settings, pending, prompt), len(pending), "generating")
-    findings = journal.results()
-    for example in examples:
-        finding = findings.get(example.id, {"drop": NO_REPLY, "error": failures.get(example.id)})
-        example = replace(example, questions=(), labelled_by=settings.model)
-        if "drop" in finding:
-            yield example, finding["drop"], {"error": finding["error"]}
-            continue
-        kept: dict[tuple[str, frozenset[str]], Question] = {}
-        for reply in finding["replies"]:
-            for written in parse_questions(reply):
-                key = written.text.casefold(), frozenset(written.options)
-                if written.fault or key in kept:
-                    yield example, written.fault or "repeated question", {"question": written.text, "reply": reply}
-                else:
-                    kept[key] = Question(written.text, written.options, written.answer)
-        yield replace(example, questions=tuple(kept.values())) if kept else (example, "no usable question", finding)
+    until_outage = takewhile(lambda _: in_a_row < OUTAGE, queue)
+    for image_id, finding in concurrently(ask, until_outage, settings.requests):
+        if "replies" in finding:
+            in_a_row = 0
+        elif finding["drop"] == NO_REPLY and image_id not in tried_before:
+            in_a_row += 1
+        yield image_id, finding
+    if server.left_out:
+        print(f"The server refuses {', '.join(server.left_out)}, so the requests did without")

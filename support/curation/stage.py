@@ -1,26 +1,28 @@
-"""What the stages share: their settings, the journal of their findings, and their two output files."""
+"""What the stages share: their settings, the journal of their findings, and how a stage is run."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import MISSING, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL.Image import Image
 
 from data import Example, load_and_report, to_row
 from support import files, ranks
 from support.batching import chunks, prefetched
+from support.curation.outputs import write_outputs
 from support.errors import UserError
 from support.images import UnreadableImage, open_image
 from support.runs.journal import Journal
 from support.settings import CommonSettings, identity, setting
 
 IMAGES_PER_BATCH = 16
-NO_REPLY = "no reply from the server"
 
-Finding = dict[str, Any]  # what a stage learnt about one image; "drop" is the reason, if that settles it
-Dropped = tuple[Example, str, dict[str, Any]]  # the image or question, the reason, and the evidence
+# What a stage learnt about one image, as the journal holds it. "drop" is the reason, where that settles it.
+# "error" marks a failure, which the next run tries again.
+Finding = dict[str, Any]
+Examine = Callable[[list[Example], list[Image]], list[Finding]]
 
 
 @dataclass(kw_only=True)
@@ -29,54 +31,97 @@ class StageSettings(CommonSettings):
     split: str = setting("", "the split to take, in files that have splits; empty: all rows")
 
 
-def in_batches(
-    examples: Sequence[Example], examine: Callable[[list[Example], list[Image]], list[Finding]]
-) -> Iterator[tuple[str, Finding]]:
-    """Findings by id. Images are opened in the background, and those that do not open are dropped."""
+class Dropped(NamedTuple):
+    """An image, or one of its questions if the evidence names a "question"."""
 
-    def open_all(batch: Sequence[Example]) -> tuple[dict[Example, Image], list[tuple[str, Finding]]]:
-        opened, unreadable = {}, []
-        for example in batch:
-            try:
-                opened[example] = open_image(example.image)
-            except UnreadableImage as error:
-                unreadable.append((example.id, {"drop": "unreadable", "error": str(error)}))
-        return opened, unreadable
-
-    def examine_all(opened: dict[Example, Image]) -> list[tuple[str, Finding]]:
-        try:
-            return list(zip((example.id for example in opened), examine(list(opened), list(opened.values()))))
-        except UnreadableImage as error:  # the model's processor refuses one of them: find which
-            if len(opened) == 1:
-                return [(example.id, {"drop": "unreadable", "error": str(error)}) for example in opened]
-            return [found for pair in opened.items() for found in examine_all(dict([pair]))]
-
-    for opened, unreadable in prefetched(open_all, chunks(examples, IMAGES_PER_BATCH)):
-        yield from unreadable
-        yield from examine_all(opened)
+    example: Example
+    reason: str
+    evidence: dict[str, Any]
 
 
-def run_stage(stage: str, work: Callable[..., Iterator[Example | Dropped]], settings: StageSettings) -> None:
-    examples = load_and_report(settings.data, settings.image_root, settings.split, check_images=stage != "collect")
+class Tally(NamedTuple):
+    kept: int  # images
+    dropped: Counter[tuple[str, str]]  # by "images" or "questions", and the reason
+    dropped_file: Path
+
+
+Outcome = Example | Dropped
+Work = Callable[[Any, list[Example], Journal], Iterator[Outcome]]  # a stage, which takes its own settings first
+
+
+def run_stage(stage: str, work: Work, settings: StageSettings) -> Tally | None:
+    """Runs `work` on every rank. The first one writes the outputs, and returns their tally."""
     out = Path(settings.out)
+    if out.is_dir():
+        raise UserError(f"setting out is the folder {out}, but must name a file, such as {out / stage}.jsonl")
     dropped_file = out.with_suffix(".dropped.jsonl")
+    progress = out.with_name(f".{out.name}.progress")
+
+    must_exist = stage != "collect"  # which drops a missing image itself
+    examples = load_and_report(settings.data, settings.image_root, settings.split, check_images=must_exist)
     this_job = {"stage": stage, **identity(settings), "the content of data": files.fingerprint(examples)}
-    with Journal(out.with_name(f".{out.name}.progress"), this_job, [out, dropped_file]) as journal:
+    with Journal(progress, this_job, [out, dropped_file]) as journal:
         outcomes = list(work(settings, examples, journal))
         if ranks.rank() > 0:
-            return
+            return None
         kept = [outcome for outcome in outcomes if isinstance(outcome, Example)]
-        dropped = [outcome for outcome in outcomes if not isinstance(outcome, Example)]
-        rows = (
-            to_row(example, out.parent) | {"reason": why, "evidence": evidence} for example, why, evidence in dropped
-        )
-        files.write_lines(dropped_file, rows)
-        files.write_lines(out, (to_row(example, out.parent) for example in kept))
+        dropped = [outcome for outcome in outcomes if isinstance(outcome, Dropped)]
+        kept_rows = (to_row(example, out.parent) for example in kept)
+        dropped_rows = (dropped_row(drop, out.parent) for drop in dropped)
+        write_outputs({dropped_file: dropped_rows, out: kept_rows}, progress)
 
     questions = sum(len(example.questions) for example in kept)
     print(f"Kept {len(kept):,} of {len(examples):,} images, with {questions:,} questions, in {out}")
-    reasons = Counter(("questions" if "question" in evidence else "images", why) for _, why, evidence in dropped)
-    for (what, why), count in sorted(reasons.items()):
-        print(f"  dropped {count:,} {what}: {why}")
-    if reasons["images", NO_REPLY]:
-        raise UserError(f"some images got no reply (see {dropped_file}); the same command asks for them again")
+    tally = Tally(len(kept), Counter(), dropped_file)
+    for drop in dropped:
+        what = "questions" if "question" in drop.evidence else "images"
+        tally.dropped[what, drop.reason] += 1
+    for (what, reason), count in sorted(tally.dropped.items()):
+        print(f"  dropped {count:,} {what}: {reason}")
+    return tally
+
+
+def dropped_row(drop: Dropped, folder: Path) -> dict[str, Any]:
+    row = to_row(drop.example, folder)
+    return row | {"reason": drop.reason, "evidence": drop.evidence}
+
+
+def by_id(examples: Sequence[Example]) -> dict[str, Example]:
+    return {example.id: example for example in examples}
+
+
+def unreadable(cause: object) -> Finding:
+    return {"drop": "unreadable", "error": str(cause)}
+
+
+def in_batches(examples: Sequence[Example], examine: Examine) -> Iterator[tuple[str, Finding]]:
+    """Each example's id and finding. The next batch of images is opened while this one is examined."""
+    batches = chunks(examples, IMAGES_PER_BATCH)
+    for opened, images, failures in prefetched(open_batch, batches):
+        yield from failures.items()
+        if opened:
+            yield from examine_batch(opened, images, examine)
+
+
+def open_batch(batch: Sequence[Example]) -> tuple[list[Example], list[Image], dict[str, Finding]]:
+    opened, images, failures = [], [], {}
+    for example in batch:
+        try:
+            images.append(open_image(example.image))
+            opened.append(example)
+        except UnreadableImage as error:
+            failures[example.id] = unreadable(error)
+    return opened, images, failures
+
+
+def examine_batch(batch: list[Example], images: list[Image], examine: Examine) -> Iterator[tuple[str, Finding]]:
+    try:
+        findings = examine(batch, images)
+    except UnreadableImage as error:  # the model's processor refuses one of them: find which
+        if len(batch) > 1:
+            for example, image in zip(batch, images):
+                yield from examine_batch([example], [image], examine)
+            return
+        findings = [unreadable(error)]
+    for example, finding in zip(batch, findings):
+        yield example.id, finding

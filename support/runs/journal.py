@@ -3,7 +3,7 @@
 Each rank appends a line per finished item to a file of its own, so any number of ranks can take the job up again.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
@@ -39,8 +39,11 @@ class Journal(ExitStack):
         files.write_json(self.folder / "job.json", {"format_version": FORMAT_VERSION, "identity": self.identity})
         return done
 
-    def pending(self, items: Mapping[str, Item]) -> Sequence[Item]:
-        """This rank's share of the items that are not yet done."""
+    def pending(self, items: Mapping[str, Item], redo: Callable[[Any], bool] | None = None) -> Sequence[Item]:
+        """This rank's share of the items that are not yet done, or whose finding `redo` asks to have again."""
+        if redo:
+            self.done -= {key for key, finding in self.read().items() if redo(finding)}
+            ranks.gather(None)  # no rank may add a finding while another still reads
         left = [item for key, item in items.items() if key not in self.done]
         if len(left) < len(items):
             ranks.say(f"Resuming: {len(items) - len(left):,} of {len(items):,} images are already done.")
