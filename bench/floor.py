@@ -14,11 +14,12 @@ QUESTIONS, QUESTION_TOKENS = 5, 42
 
 def seconds_per_call(work: Callable[[], object]) -> float:
     work()
-    watch = hardware.Stopwatch()
-    for lap in range(6):
+    seconds = []
+    for _ in range(5):
+        start = hardware.clock()
         work()
-        watch.lap(str(lap))
-    return min(list(watch.laps.values())[1:])
+        seconds.append(hardware.clock() - start)
+    return min(seconds)
 
 
 def measured_rates(dtype: torch.dtype) -> tuple[float, float]:

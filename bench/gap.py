@@ -11,11 +11,12 @@ from unittest.mock import patch
 import torch
 
 from data import load_examples
-from engine.cache import Cache
-from evaluate import INSTRUCTION, prepare_prompts
-from model import Model, Prefix
+from engine.kv_cache import KVCache
+from evaluate import INSTRUCTION
+from model import Model
 from rollout import Sampler
 from support import hardware
+from support.forks import Prefix, prompt_batches
 from support.settings import ModelSettings
 
 
@@ -29,14 +30,14 @@ def other_images(prompts: list[Prefix]) -> Iterator[None]:
 def main() -> None:
     hardware.set_up()
     policy = Model("HuggingFaceTB/SmolVLM-256M-Instruct", "policy", ModelSettings(max_image_tokens=64))
-    prompts = [prompt for _, prompt in prepare_prompts(policy, load_examples("scenes:val")[0][:2], INSTRUCTION)[0]]
-    start = Cache.start
+    prompts = next(prompt_batches(load_examples("scenes:val")[0], 2, policy.prompter, INSTRUCTION)).prompts
+    start = KVCache.start
 
     def starting(shift: int, hidden: int = 0) -> Any:
-        def faulty(cache: Cache, lengths: list[int], positions: list[int]) -> None:
-            start(cache, [length - hidden for length in lengths], [position + shift for position in positions])
+        def faulty(cache: KVCache, ends: torch.Tensor, lengths: list[int], positions: list[int]) -> None:
+            start(cache, ends, [length - hidden for length in lengths], [position + shift for position in positions])
 
-        return patch.object(Cache, "start", faulty)
+        return patch.object(KVCache, "start", faulty)
 
     cases: dict[str, tuple[AbstractContextManager, float]] = {
         "healthy": (nullcontext(), 1.0),
@@ -50,7 +51,8 @@ def main() -> None:
         with fault:
             rollout = Sampler(policy, 48, temperature).sample(prompts, 8, [0, 1])
         with torch.no_grad():
-            gap = (policy.logprobs(prompts, rollout.tokens, rollout.mask, 1.0) - rollout.logprobs[rollout.mask]).abs()
+            trainers = policy.predict(prompts, rollout.tokens, rollout.mask, 1.0).logprobs.view_as(rollout.logprobs)
+        gap = (trainers - rollout.logprobs)[rollout.mask].abs()
         print(f"| {name} | {gap.mean():.3f} |")
 
 

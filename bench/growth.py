@@ -29,7 +29,10 @@ def main() -> None:
         if workload == "tiny":
             flags = [*workloads.random_workload(Path(folder), False, 2, 16, 8), "--steps=500"]
             steps = measure(workload, "ours", flags)["steps"]
-            print("\nPeak GB after 50, 250 and 500 steps:", *(f"{steps[n - 2]['peak_gb']:.3f}" for n in (50, 250, 500)))
+            print(
+                "\nPeak GB after 50, 250 and 500 steps:",
+                *(f"{steps[n - 2]['peak_memory_gb']:.3f}" for n in (50, 250, 500)),
+            )
 
 
 if __name__ == "__main__":

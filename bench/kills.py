@@ -66,9 +66,9 @@ def run_with_kills(flags: list[str], out: Path, kills: int) -> int:
 
 
 def outcome(out: Path) -> tuple[bytes, str]:
-    """The final weights, and the logs without their timings."""
+    """The final weights, and the logs without their timings and memory."""
     rows = [row for name in ("metrics", "eval", "samples") for row in files.read_lines(out / f"{name}.jsonl")]
-    logs = [{name: value for name, value in row.items() if not name.startswith("seconds")} for row in rows]
+    logs = [{name: value for name, value in row.items() if not name.startswith(("seconds", "peak"))} for row in rows]
     return (out / "final/model.safetensors").read_bytes(), json.dumps(logs)
 
 

@@ -16,11 +16,12 @@ from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 
 from data import Example, keep_usable, load_examples
 from model import Model
-from reward import Scorer, cider_reward, draw_questions, question_text
+from reward import Scorer, draw_questions, question_text
 from rollout import Caption
 from support import hardware, loading
 from support.curation.filter import Filter, balanced_shuffles, two_sided_accuracy
 from support.images import open_image
+from support.prompts import cap_image_tokens
 from support.scoring import cider
 from support.settings import ModelSettings
 
@@ -40,8 +41,8 @@ def race(name: str, ours: Callable[[], object], plain: Callable[[], object]) -> 
 def race_filter(examples: list[Example]) -> None:
     settings = Filter(data="", out="", max_image_tokens=64)
     vlm, images = Model(VLM, "model", settings), [open_image(example.image) for example in examples]
-    stock, processor = loading.load_pretrained(VLM, "model", "auto", needs_vision=True)
-    loading.cap_image_tokens(processor, settings.max_image_tokens)
+    stock, processor = loading.load_pretrained(VLM, "model", "auto")
+    cap_image_tokens(processor, settings.max_image_tokens)
 
     def plain() -> None:
         for example, image in zip(examples, images):
@@ -56,7 +57,7 @@ def race_filter(examples: list[Example]) -> None:
 
 def race_scorer(examples: list[Example]) -> None:
     scorer = Scorer(Model(SCORER, "scorer", ModelSettings()))
-    stock, tokenizer = loading.load_pretrained(SCORER, "scorer", "auto", needs_vision=False)
+    stock, tokenizer = loading.load_pretrained(SCORER, "scorer", "auto")
     tokenizer.padding_side = "left"
     captions = [tokenizer.decode([*islice(cycle(tokenizer.encode(" ".join(e.captions))), 300)]) for e in examples]
 
@@ -80,7 +81,8 @@ def race_cider(examples: list[Example], everything: list[Example]) -> None:
 
     def ours() -> None:
         metric.reference_vector.cache_clear()  # as when every step brings new images
-        cider_reward(metric, examples, captions)
+        for caption, its_references in pairs:
+            metric.score(caption, its_references)
 
     race(f"CIDEr-D: {len(examples)} images x 5 captions", ours, lambda: TheirCider().compute_score(references, samples))
 

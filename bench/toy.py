@@ -9,12 +9,16 @@ equally likely triples of random numbers give every caption with its exact proba
 from itertools import product
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
-from advantage import Estimator
+from advantage import Estimator, EstimatorSettings
+from reward import Scores
 from rollout import FREE, Caption, Rollout
+from support.forks import Batch
+from train_grpo import group_relative
 
 STOP, LENGTH = 2, 3
 GRID = (torch.tensor(list(product(range(4), repeat=LENGTH))) + 0.5) / 4  # [64, T]
@@ -74,18 +78,27 @@ def exact_gradient() -> Tensor:
 class StateBaseline:
     """Stands in for the learned baseline: a fixed function of the state before the token."""
 
-    def subtract(self, returns: Tensor, prompts: Any, rollout: Rollout, step: int) -> Tensor:
+    def subtract(self, returns: Tensor, rollout: Rollout, batch: Batch) -> Tensor:
         return returns - REWARDS.mean() - 0.02 * (rollout.tokens.cumsum(-1) - rollout.tokens)
+
+
+def advantages_of(kind: Any, rollout: Rollout, sampler: Any, **options: Any) -> Tensor:
+    rewards = score(rollout.captions)
+    if kind == "group":
+        return group_relative(rewards)[..., None]
+    options.setdefault("stride", 1)
+    reward: Any = lambda _, captions: Scores(score(captions))  # noqa: E731
+    with patch("advantage.LearnedBaseline", lambda *_: StateBaseline()):
+        estimator = Estimator(EstimatorSettings(out="", advantage=kind, **options), sampler, reward)
+    if kind == "batch_mean":  # each group is a step of its own
+        return torch.cat([estimator(row[None], rollout, Batch()) for row in rewards])
+    groups: Any = [0] * len(rewards)
+    return estimator(rewards, rollout, Batch(prompts=groups, seeds=groups))
 
 
 def estimates(kind: Any, rollout: Rollout, sampler: Any, **options: Any) -> Tensor:
     """[groups, parameters]: the gradient that each group would give, with constant averaging."""
-    estimator = Estimator(kind, sampler, baseline=StateBaseline(), **options)  # type: ignore[arg-type]
-    rewards, groups = score(rollout.captions), [0] * len(rollout.tokens)
-    if kind == "batch_mean":  # each group is a step of its own
-        advantages = torch.cat([estimator(row[None], rollout, [], [], score, 0) for row in rewards])
-    else:
-        advantages = estimator(rewards, rollout, groups, groups, score, 0)  # type: ignore[arg-type]
+    advantages = advantages_of(kind, rollout, sampler, **options)
 
     def objective(logits: Tensor, tokens: Tensor, weights: Tensor) -> Tensor:
         return (weights * logprobs(logits, tokens)).sum() / len(tokens)

@@ -1,6 +1,7 @@
 """TRL's GRPOTrainer, given the work that our settings describe."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,12 +10,12 @@ from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
 from data import Example, batch_indices
-from engine import kernels
 from model import Model
 from reward import Reward, Scorer, draw_questions
 from rollout import Caption
 from support import hardware, loading
 from support.images import open_image
+from support.prompts import cap_image_tokens
 from train_grpo import Settings
 
 LOSS_TYPES = {"caption": "grpo", "token": "dapo", "constant": "dr_grpo"}
@@ -26,11 +27,11 @@ def trl_trainer(
     """`rows` captions go through the model at once. Its weights are bf16 where ours are, which is fastest."""
     dtype = hardware.dtype_for(settings.precision)
     model = transformers.AutoModelForImageTextToText.from_pretrained(settings.policy, dtype=dtype).to(hardware.device())
-    kernels.use_flash_attn_if_installed(model)
+    loading.use_flash_attn_if_usable(model)
     for module in model.model.children():
         module.requires_grad_(module is model.get_decoder() or not settings.freeze_vision)
     processor = transformers.AutoProcessor.from_pretrained(settings.policy, padding_side="left")
-    loading.cap_image_tokens(processor, settings.max_image_tokens)
+    cap_image_tokens(processor, settings.max_image_tokens)
 
     size = settings.images_per_step
     order = [
@@ -67,7 +68,9 @@ def trl_trainer(
 
 def mcq_reward(settings: Settings, examples: list[Example]) -> Callable[..., list[float]]:
     """Our own batched scorer, so that both trainers pay the same for the reward."""
-    reward, size = Reward({"mcq": 1}, Scorer(Model(settings.scorer, "scorer", settings))), settings.group_size
+    scorer = Scorer(Model(settings.scorer, "scorer", settings))
+    reward = Reward(replace(settings, reward="mcq"), scorer, None, examples)
+    size = settings.group_size
 
     def mcq(completions: list[Any], index: list[int], **_: Any) -> list[float]:
         texts = [Caption(completion[0]["content"].strip()) for completion in completions]

@@ -10,10 +10,11 @@ allocator settings ("trl+malloc").
 
 import argparse
 import json
-import resource
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
 from statistics import median
@@ -22,39 +23,49 @@ from typing import Any
 import torch
 
 from bench import floor, workloads
+from engine.kv_cache import KVCache
 from support import hardware
 from support.batching import prefetched
+from support.runs.step_log import StepLog
 from support.settings import parse_settings
-from train_grpo import Settings, Trainer, load_data
+from support.training import load_data
+from train_grpo import Settings, Trainer
 
 Arm = tuple[str, int]  # a trainer, and the captions in its micro-batch if it is TRL
 TRL_ROWS = {"demo": [2, 16], "paper": [2, 4], "tiny": [4]}  # the demo's are the best that we found for either allocator
 
 
 def peak_gb() -> float:
-    return (torch.cuda.max_memory_allocated() or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024) / 1e9
+    return hardware.peak_memory_bytes() / 1e9
 
 
 def time_ours(settings: Settings, lengths: torch.Tensor | None) -> list[dict[str, Any]]:
     trainer = Trainer(settings, *load_data(settings))
-    if lengths is not None:
-        workloads.end_captions_at(trainer.sampler, lengths)
-    batches, prefill, prefills = prefetched(trainer.batch, range(settings.steps)), trainer.policy.prefill, []
+    prefills: list[float] = []
+    if trainer.policy.engine:
+        prefill = trainer.policy.engine.prefill
 
-    def timed_prefill(*args: Any) -> Any:
-        watch = hardware.Stopwatch()
-        watch.lap("before")
-        result = prefill(*args)
-        watch.lap("prefill")
-        prefills.append(watch.laps["seconds_prefill"])
-        return result
+        @contextmanager
+        def timed_prefill(*args: Any) -> Iterator[KVCache]:
+            start = hardware.clock()
+            with prefill(*args) as cache:
+                prefills.append(hardware.clock() - start)
+                yield cache
 
-    trainer.policy.prefill = timed_prefill  # type: ignore[method-assign, assignment]
+        trainer.policy.engine.prefill = timed_prefill  # type: ignore[method-assign, assignment]
+
+    batches = prefetched(trainer.batch, range(settings.steps))
     steps = []
-    for step in range(settings.steps):
+    for _ in range(settings.steps):
         prefills.clear()
-        steps.append(trainer.step(step, batches).metrics | {"peak_gb": peak_gb()})
-        steps[-1] |= {"seconds_prefill": sum(prefills), "seconds_decode": steps[-1]["seconds_sample"] - sum(prefills)}
+        log = StepLog()
+        with log.phase("data"):
+            batch = next(batches)
+        if lengths is not None:
+            batch.forced = workloads.forced_to_end_at(trainer.sampler, lengths)
+        trainer.step(batch, log)
+        decode = log.metrics["seconds_sample"] - sum(prefills)
+        steps.append(log.metrics | {"seconds_prefill": sum(prefills), "seconds_decode": decode})
     return steps
 
 
@@ -73,11 +84,10 @@ def time_trl(settings: Settings, lengths: torch.Tensor | None, rows: int, option
 
     class Timer(transformers.TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
-            self.watch = hardware.Stopwatch()
+            self.start = hardware.clock()
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            self.watch.lap("step")
-            steps.append({"seconds": self.watch.seconds()["seconds"]})
+            steps.append({"seconds": hardware.clock() - self.start})
             steps[-1]["length"] = trainer._metrics["train"]["completions/mean_length"][-1]
 
     trainer.add_callback(Timer())
@@ -122,11 +132,12 @@ def alternate(workload: str, arms: list[Arm], rounds: int, flags: list[str]) -> 
         for name, rows in list(runs):
             label = f"{name} at {rows} rows" if rows else name
             try:
-                runs[name, rows].append(run := measure(workload, name, [*flags, f"--trl_rows={rows}"]))
+                run = measure(workload, name, [*flags, f"--trl_rows={rows}"])
             except MemoryError:
                 del runs[name, rows]
                 print(f"{label}: out of memory", flush=True)
                 continue
+            runs[name, rows].append(run)
             seconds = ", ".join(f"{step['seconds']:.2f}" for step in run["steps"])
             print(f"{label}: steps of {seconds} s in {run['peak_gb']:.1f} GB", flush=True)
     return {arm: medians(measured) for arm, measured in runs.items()}
@@ -164,7 +175,8 @@ def main() -> None:
             fitted = [(figures["seconds"], rows) for (name, rows), figures in found.items() if name == peer]
             if not fitted:
                 sys.exit(f"{peer} ran out of memory at every size: lower --trl_rows, or set --freeze_vision")
-            theirs = found[peer, rows := min(fitted)[1]]
+            _, rows = min(fitted)
+            theirs = found[peer, rows]
             speed, memory = theirs["seconds"] / ours["seconds"], ours["peak_gb"] / theirs["peak_gb"]
             print(f"{peer} at {rows} rows:", "  ".join(f"{key} {value:.2f}" for key, value in theirs.items()))
             print(f"  we have {speed:.1f}x its speed, in {memory:.2f}x its memory")

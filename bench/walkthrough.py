@@ -3,14 +3,15 @@
 python -m bench.walkthrough
 """
 
-from typing import Any
+import sys
 from unittest.mock import patch
-
-from torch import Tensor
 
 import train_grpo
 from support import hardware
+from support.runs.step_log import StepLog
 from support.settings import parse_settings
+from support.training import load_data
+from train_grpo import Losses, Settings, Tokens, Trainer, token_losses
 
 FLAGS = ["--config=demo", "--images_per_step=1", "--group_size=4", "--max_new_tokens=32", "--seed=2"]
 FLAGS += ["--updates_per_rollout=2", "--kl_coef=0.01", "--loss_average=caption"]
@@ -18,25 +19,26 @@ FLAGS += ["--updates_per_rollout=2", "--kl_coef=0.01", "--loss_average=caption"]
 
 def main() -> None:
     hardware.set_up()
-    settings = parse_settings(train_grpo.Settings, None, FLAGS)
-    trainer, updates = train_grpo.Trainer(settings, *train_grpo.load_data(settings)), []
+    settings = parse_settings(Settings, None, FLAGS + sys.argv[1:])
+    trainer = Trainer(settings, *load_data(settings))
+    updates = []
 
-    def recorded(logprobs: Tensor, old: Tensor, *rest: Any, losses: Any = train_grpo.token_losses) -> Any:
-        loss, kl, clipped = losses(logprobs, old, *rest)
-        updates.append({"ratio": (logprobs - old).exp(), "kl": kl, "clipped": clipped.float(), "loss": loss})
-        return loss, kl, clipped
+    def recorded(tokens: Tokens, settings: Settings) -> Losses:
+        losses = token_losses(tokens, settings)
+        ratio = (tokens.logprobs - tokens.old_logprobs).exp()
+        updates.append({"ratio": ratio, "kl": losses.kl, "clipped": losses.clipped.float(), "loss": losses.total})
+        return losses
 
-    batch = trainer.batch(0)
+    batch, log = trainer.batch(0), StepLog()
     with patch.object(train_grpo, "token_losses", recorded):
-        metrics, group, _ = trainer.step(0, iter([batch]))
-    assert group
-    print(batch.examples[0].captions[0], batch.examples[0].questions, metrics, sep="\n")
-    lengths = [member["tokens"] for member in group["captions"]]
-    for index, member in enumerate(group["captions"]):
+        trainer.step(batch, log)
+    assert log.group
+    print(batch.examples[0].captions[0], batch.examples[0].questions, log.metrics, sep="\n")
+    for index, member in enumerate(log.group["captions"]):
         print(f"\n{member['caption']!r}\n  reward {member['reward']:.1f}, advantage {member['advantage']:+.3f}")
         print("  answers:", *(f"{answer['scorer']} ({answer['verdict']})" for answer in member["answers"]))
         for number, update in enumerate(updates, 1):
-            own = {name: values.split(lengths)[index] for name, values in update.items()}
+            own = {name: values[index, : member["tokens"]] for name, values in update.items()}
             means = (f"{name} {values.mean():.3f}" for name, values in own.items())
             print(f"  update {number}:", *means, f"ratios {own['ratio'].min():.2f} to {own['ratio'].max():.2f}")
 

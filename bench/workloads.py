@@ -46,9 +46,9 @@ def caption_lengths(images: int, group_size: int, max_new_tokens: int) -> torch.
     return lengths[torch.randperm(len(lengths), generator=torch.Generator().manual_seed(0))].view(images, group_size)
 
 
-def end_captions_at(sampler: Sampler, lengths: torch.Tensor) -> None:
+def forced_to_end_at(sampler: Sampler, lengths: torch.Tensor) -> torch.Tensor:
     """All but the first token are given, which saves the sampler no work. A tiny model would stop too early."""
     forced = torch.randint(256, (*lengths.shape, sampler.max_new_tokens), generator=torch.Generator().manual_seed(0))
     forced[..., 0] = FREE
     forced.scatter_(2, lengths[..., None] - 1, sampler.policy.stop_tokens[0])
-    sampler.reference_starts = lambda *_: forced  # type: ignore[method-assign, assignment]
+    return forced

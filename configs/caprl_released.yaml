@@ -13,7 +13,6 @@ temperature: 1.0
 
 reward: mcq
 questions_per_caption: 8  # ours: shuffled, and one draw for the group; the script draws for each caption, unshuffled
-cannot_answer: false
 advantage: leave_one_out
 loss_average: caption  # ours
 kl_coef: 0

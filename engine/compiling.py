@@ -1,4 +1,4 @@
-"""torch.compile for the few functions that gain from it on a GPU."""
+"""torch.compile for the few functions that gain from it on a GPU. Every private compiler flag is here."""
 
 import functools
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-ENABLED = torch.cuda.is_available()
+from engine.switches import COMPILING, ON
 
 
 def compiled_on_gpu(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -14,9 +14,10 @@ def compiled_on_gpu(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def run(*args: Any) -> Any:
-        if not ENABLED or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or not ON[COMPILING]:
             return function(*args)
-        fused, rows = compiled(function), next(arg for arg in args if isinstance(arg, torch.Tensor))
+        fused = compiled(function)
+        rows = next(arg for arg in args if isinstance(arg, torch.Tensor))
         torch._dynamo.mark_static(rows, list(range(1, rows.dim())))  # a known width lets a kernel load in vectors
         return fused(*args)
 
@@ -31,3 +32,10 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     shapes.use_duck_shape = False  # or sizes that happen to be equal, as 128 rows and a head size are, stay tied
     tracing.recompile_limit = 64  # each width, gradient mode and size of 1 takes one; past the limit it runs eagerly
     return torch.compile(function, dynamic=True, options={"split_reductions": False})  # a softmax in 1 kernel, not 4
+
+
+def tolerate_failures(tolerate: bool) -> None:
+    """The start-up check wants to see the compiler fail. Later, a function that it fails on just runs as written."""
+    from torch._dynamo import config as tracing
+
+    tracing.suppress_errors = tolerate

@@ -19,7 +19,8 @@ def applies_to(tensor: Tensor) -> bool:
 
 class PackedLinear:
     def __init__(self, layer: nn.Linear) -> None:
-        self.plain, self.bias = layer.weight, layer.bias
+        self.plain = layer.weight
+        self.bias = layer.bias
 
     @cached_property
     def weight(self) -> Tensor:
@@ -59,5 +60,8 @@ def tile_attention(
     """Attention within each of Idefics3's image tiles, which are never padded. All are [tiles, heads, patches, D]."""
     if not applies_to(query):
         return F.scaled_dot_product_attention(query, key, value, scale=scaling).transpose(1, 2), None
-    tiles = [((q * scaling @ k.mT).softmax(-1) @ v).transpose(0, 1) for q, k, v in zip(query, key, value)]
+    tiles = []
+    for q, k, v in zip(query, key, value):
+        weights = (q * scaling @ k.mT).softmax(-1)
+        tiles.append((weights @ v).transpose(0, 1))
     return torch.stack(tiles), None

@@ -20,8 +20,11 @@ Rotation = tuple[Tensor, Tensor]
 def decoder_layer(layer: Any, hidden: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
     """Llama's and Qwen's layer, [N, H] to [N, H]. `attend` decides what each token sees: a packed row, or the cache."""
     heads, mlp = layer.self_attn, layer.mlp
-    normed, by_head = layer.input_layernorm(hidden), (hidden.shape[0], -1, heads.head_dim)
-    query, key, value = (project(normed).view(by_head) for project in (heads.q_proj, heads.k_proj, heads.v_proj))
+    by_head = hidden.shape[0], -1, heads.head_dim
+    normed = layer.input_layernorm(hidden)
+    query = heads.q_proj(normed).view(by_head)
+    key = heads.k_proj(normed).view(by_head)
+    value = heads.v_proj(normed).view(by_head)
     if hasattr(heads, "q_norm"):  # Qwen3
         query, key = heads.q_norm(query), heads.k_norm(key)
     mixed = attend(rotate(query, *rotation), rotate(key, *rotation), value, heads.scaling)
@@ -62,11 +65,12 @@ def tower_attention(heads: Any, hidden: Tensor, cu_seqlens: Any, position_embedd
 def tower_mlp(mlp: Any, hidden: Tensor) -> Tensor:
     """Qwen2.5-VL's is 3,420 wide, and an H100's fast products need a multiple of 8. Zeros make up the difference."""
     extra = -mlp.intermediate_size % 8
-    gate, up = (
-        F.linear(hidden, F.pad(layer.weight, (0, 0, 0, extra)), F.pad(layer.bias, (0, extra)))
-        for layer in (mlp.gate_proj, mlp.up_proj)
-    )
-    return F.linear(gated(mlp.act_fn, gate, up), F.pad(mlp.down_proj.weight, (0, extra)), mlp.down_proj.bias)
+
+    def widened(layer: Any) -> Tensor:
+        return F.linear(hidden, F.pad(layer.weight, (0, 0, 0, extra)), F.pad(layer.bias, (0, extra)))
+
+    inner = gated(mlp.act_fn, widened(mlp.gate_proj), widened(mlp.up_proj))
+    return F.linear(inner, F.pad(mlp.down_proj.weight, (0, extra)), mlp.down_proj.bias)
 
 
 def embed_patches(embedding: Any, patches: Tensor) -> Tensor:

@@ -23,12 +23,17 @@ def covers(config: Any) -> bool:
 
 def encode(encoder: Any, input_ids: Tensor, padding: Tensor) -> Tensor:
     """[B, L] tokens to [B, L, H]."""
-    hidden, length = encoder.embed_tokens(input_ids), input_ids.shape[1]
+    hidden = encoder.embed_tokens(input_ids)
+    length = input_ids.shape[1]
     bias = encoder.block[0].layer[0].SelfAttention.compute_bias(length, length).contiguous() + padding[:, None]
-    for own, feed_forward in (block.layer for block in encoder.block):
-        attention, normed = own.SelfAttention, own.layer_norm(hidden)
-        projections = attention.q, attention.k, attention.v
-        q, k, v = (layer(normed).unflatten(2, (attention.n_heads, -1)).transpose(1, 2) for layer in projections)
+    for block in encoder.block:
+        own, feed_forward = block.layer
+        attention = own.SelfAttention
+        normed = own.layer_norm(hidden)
+        by_head = attention.n_heads, -1
+        q = attention.q(normed).unflatten(2, by_head).transpose(1, 2)
+        k = attention.k(normed).unflatten(2, by_head).transpose(1, 2)
+        v = attention.v(normed).unflatten(2, by_head).transpose(1, 2)
         mixed = (q @ k.mT).add_(bias).softmax(-1) @ v  # [B, A, L, D]
         hidden += attention.o(mixed.transpose(1, 2).flatten(2))
         hidden += gated(feed_forward, hidden)
@@ -37,7 +42,8 @@ def encode(encoder: Any, input_ids: Tensor, padding: Tensor) -> Tensor:
 
 def first_logits(model: Any, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
     """[B, L] prompts, padded on the right, to [B, vocabulary]."""
-    heads, prompts, lengths = model.config.num_heads, len(input_ids), attention_mask.sum(1).tolist()
+    by_head = model.config.num_heads, -1
+    lengths = attention_mask.sum(1).tolist()
     encoded = model.lm_head.weight.new_zeros(*input_ids.shape, model.config.d_model)  # [B, L, H]
     padding = torch.where(attention_mask.bool(), 0, -torch.inf).to(encoded)[:, None]  # [B, 1, L]
     with packed_weights(model.encoder):
@@ -45,12 +51,15 @@ def first_logits(model: Any, input_ids: Tensor, attention_mask: Tensor) -> Tenso
             end = lengths[rows[0]]
             encoded[rows, :end] = encode(model.encoder, input_ids[rows, :end], padding[rows, :, :end])
 
-    hidden = model.decoder.embed_tokens(input_ids.new_full([prompts], model.config.decoder_start_token_id))  # [B, H]
-    for own, cross, feed_forward in (block.layer for block in model.decoder.block):
+    start = input_ids.new_full([len(input_ids)], model.config.decoder_start_token_id)
+    hidden = model.decoder.embed_tokens(start)  # [B, H]
+    for block in model.decoder.block:
+        own, cross, feed_forward = block.layer
         hidden += own.SelfAttention.o(own.SelfAttention.v(own.layer_norm(hidden)))
         attention = cross.EncDecAttention
-        to_key, to_value = (layer.weight.unflatten(0, (heads, -1)) for layer in (attention.k, attention.v))  # [A, D, H]
-        q = attention.q(cross.layer_norm(hidden)).unflatten(1, (heads, -1))
+        to_key = attention.k.weight.unflatten(0, by_head)  # [A, D, H]
+        to_value = attention.v.weight.unflatten(0, by_head)
+        q = attention.q(cross.layer_norm(hidden)).unflatten(1, by_head)
         weights = (torch.einsum("bad,adh->bah", q, to_key) @ encoded.mT + padding).softmax(-1)  # [B, A, L]
         hidden += attention.o(torch.einsum("bah,adh->bad", weights @ encoded, to_value).flatten(1))
         hidden += gated(feed_forward, hidden)
@@ -59,5 +68,6 @@ def first_logits(model: Any, input_ids: Tensor, attention_mask: Tensor) -> Tenso
 
 
 def gated(feed_forward: Any, hidden: Tensor) -> Tensor:
-    layers, normed = feed_forward.DenseReluDense, feed_forward.layer_norm(hidden)
+    layers = feed_forward.DenseReluDense
+    normed = feed_forward.layer_norm(hidden)
     return layers.wo(linear_gelu(layers.wi_0, normed).mul_(layers.wi_1(normed)))

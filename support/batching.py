@@ -1,4 +1,4 @@
-"""Work cut to a token budget, padded into a batch, or prepared ahead of its turn."""
+"""Work cut to a token budget, or prepared ahead of its turn."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -6,11 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Pass = list[tuple[int, int]]  # the branches of one forward pass, each as (its prefix, its place among that one's)
 
 
 def derive_seed(*parts: object) -> int:
@@ -22,30 +21,59 @@ def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
-def pack(
-    prefix_lengths: Sequence[int], branch_lengths: Sequence[Sequence[int]], budget: int, shared: bool = True
-) -> Iterator[list[tuple[int, int]]]:
-    """Lists of (prefix, branch) indices that fit the budget, in order. Branches of length 0 are left out.
+def pack_forks(prefix_lengths: Sequence[int], branch_lengths: Sequence[Sequence[int]], budget: int) -> list[Pass]:
+    """Passes that fit the budget, where a prefix counts once for all its branches. Empty branches are left out.
 
-    A group is split, and its prefix run again, only if it cannot fit a pass of its own. No pass is empty.
+    A fork is split, and its prefix run again, only if it cannot fit a pass of its own.
     """
-    chosen: list[tuple[int, int]] = []
+    passes: list[Pass] = [[]]
     used = 0
     for index, (prefix, branches) in enumerate(zip(prefix_lengths, branch_lengths)):
-        if chosen and used + prefix + sum(branches) > budget:
-            yield chosen
-            chosen, used = [], 0
+        if used + prefix + sum(branches) > budget:
+            passes.append([])
+            used = 0
+        has_prefix = False
         for member, length in enumerate(branches):
             if length == 0:
                 continue
-            cost = length if shared and chosen and chosen[-1][0] == index else prefix + length
-            if chosen and used + cost > budget:
-                yield chosen
-                chosen, used, cost = [], 0, prefix + length
-            chosen.append((index, member))
-            used += cost
-    if chosen:
-        yield chosen
+            if has_prefix and used + length > budget:
+                passes.append([])
+                used, has_prefix = 0, False
+            used += length if has_prefix else prefix + length
+            has_prefix = True
+            passes[-1].append((index, member))
+    return [one for one in passes if one]
+
+
+def pack_sequences(
+    prefix_lengths: Sequence[int], branch_lengths: Sequence[Sequence[int]], budget: int, branch_budget: int
+) -> list[Pass]:
+    """Passes that fit both budgets, where each branch has its own prefix and is padded to the pass's longest."""
+    passes: list[Pass] = [[]]
+    prefix_tokens = longest = 0
+    for index, (prefix, branches) in enumerate(zip(prefix_lengths, branch_lengths)):
+        for member, length in enumerate(branches):
+            if length == 0:
+                continue
+            branch_tokens = (len(passes[-1]) + 1) * max(longest, length)
+            if prefix_tokens + prefix + branch_tokens > budget or branch_tokens > branch_budget:
+                passes.append([])
+                prefix_tokens = longest = 0
+            prefix_tokens += prefix
+            longest = max(longest, length)
+            passes[-1].append((index, member))
+    return [one for one in passes if one]
+
+
+def blocks(images: int, group_size: int, per_image: int, per_row: int, budget: int) -> list[tuple[slice, slice]]:
+    """Slices of the images and of their groups whose tokens fit the budget. A group is split only if it must be."""
+    rows_at_once = min(group_size, max(1, (budget - per_image) // per_row))
+    images_at_once = max(1, budget // (per_image + rows_at_once * per_row))
+    found = []
+    for image in range(0, images, images_at_once):
+        for row in range(0, group_size, rows_at_once):
+            found.append((slice(image, image + images_at_once), slice(row, row + rows_at_once)))
+    return found
 
 
 def by_length(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
@@ -61,23 +89,6 @@ def chunks(items: Sequence[Item], size: int) -> list[Sequence[Item]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def collate(rows: Sequence[dict[str, Tensor]], pad_left: bool) -> dict[str, Tensor]:
-    """Joins processor outputs into one batch. Zeros pad both tokens and image tiles, as the processors do."""
-    batch = {}
-    for name in rows[0]:
-        shape = [max(sizes) for sizes in zip(*(row[name].shape for row in rows))]
-        before = pad_left and all(row[name].shape[:2] == row["input_ids"].shape for row in rows)
-        parts = []
-        for row in rows:
-            padding = []
-            for axis in reversed(range(1, len(shape))):
-                missing = shape[axis] - row[name].shape[axis]
-                padding += [missing, 0] if before and axis == 1 else [0, missing]
-            parts.append(F.pad(row[name], padding))
-        batch[name] = torch.cat(parts)
-    return batch
-
-
 def prefetched(prepare: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """map(prepare, items), with the next result made in the background while this one is used."""
     # On a CPU, a second OpenMP team would slow every operation of the first. On a GPU the count is left alone:
@@ -86,7 +97,8 @@ def prefetched(prepare: Callable[[Item], Result], items: Iterable[Item]) -> Iter
     with ThreadPoolExecutor(1, initializer=one_thread) as background:
         ahead = None
         for item in items:
-            ready, ahead = ahead, background.submit(prepare, item)
+            ready = ahead
+            ahead = background.submit(prepare, item)
             if ready:
                 yield ready.result()
         if ahead:

@@ -1,11 +1,11 @@
-"""Writes that a crash cannot tear, and what keeps two jobs out of one output: a lock and a digest of the data."""
+"""Writes that a crash cannot tear, and the lock that keeps two jobs out of one output."""
 
 import fcntl
 import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -103,9 +103,6 @@ def closing_on_error(resources: ExitStack) -> Iterator[None]:
         raise
 
 
-def fingerprint(examples: Sequence[Any]) -> str:
-    digest = hashlib.sha256()
-    for example in examples:
-        questions = [(question.text, question.options, question.answer) for question in example.questions]
-        digest.update(repr((example.id, questions, example.captions)).encode())
-    return f"{len(examples)} images with digest {digest.hexdigest()[:12]}"
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

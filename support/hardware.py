@@ -3,9 +3,13 @@
 import ctypes
 import os
 import platform
+import resource
 import time
+from pathlib import Path
 
 import torch
+
+from support.errors import UserError
 
 
 def device() -> torch.device:
@@ -21,7 +25,7 @@ def dtype_for(precision: str) -> torch.dtype:
     if torch.cuda.is_available():
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        native = torch.cpu._is_avx512_bf16_supported()
+        native = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
     return torch.bfloat16 if native else torch.float32
 
 
@@ -41,18 +45,40 @@ def set_up() -> None:
         mallopt(trim_threshold, 2**31 - 1)
 
 
-class Stopwatch:
-    """Seconds per phase of a step."""
+def require_driver() -> None:
+    """NVML counts GPUs with any driver, but CUDA starts only with one that is new enough for this build of torch."""
+    gpus = torch.cuda.device_count()
+    if gpus == 0 or torch.cuda.is_available():
+        return
+    version_file = Path("/sys/module/nvidia/version")
+    driver = f"driver {version_file.read_text().strip()}" if version_file.exists() else "driver"
+    raise UserError(
+        f"{gpus} GPUs are visible, but torch {torch.__version__}, built for CUDA {torch.version.cuda}, cannot start on "
+        f"their {driver}. CUDA 13 needs driver 580 or newer. Update the driver, or install the CUDA 12 wheels of torch "
+        "and torchvision, which need only 525. To use the CPU instead, set CUDA_VISIBLE_DEVICES=-1"
+    )
 
-    def __init__(self) -> None:
-        self.laps: dict[str, float] = {}
-        self.last = time.perf_counter()
 
-    def lap(self, phase: str) -> None:
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        now = time.perf_counter()
-        self.laps[f"seconds_{phase}"], self.last = now - self.last, now
+def device_name() -> str:
+    return torch.cuda.get_device_name(device()) if torch.cuda.is_available() else "CPU"
 
-    def seconds(self) -> dict[str, float]:
-        return {"seconds": sum(self.laps.values()), **self.laps}
+
+def memory_bytes() -> int:
+    """All that one GPU has, or without one, all that the machine has."""
+    if torch.cuda.is_available():
+        return torch.cuda.get_device_properties(device()).total_memory
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def peak_memory_bytes() -> int:
+    """The most that this process has held so far: on its GPU, or without one, in RAM."""
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def clock() -> float:
+    """Seconds, read once the GPU has done the work that it was given."""
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()

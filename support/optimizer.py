@@ -1,4 +1,4 @@
-"""AdamW on fp32 master weights, with the masters and moments sharded over the ranks.
+"""AdamW on fp32 master weights, with the masters and moments sharded over the ranks (ZeRO-1).
 
 bf16 has 8 bits of precision, so a step of 1e-6 on a bf16 weight would be rounded away. The model's weights become views
 into one flat tensor; a step reduce-scatters the gradient, updates this rank's slice and all-gathers the weights.
@@ -30,7 +30,9 @@ all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_te
 class Optimizer:
     def __init__(self, model: nn.Module, max_grad_norm: float = 0.0) -> None:
         self.max_grad_norm = max_grad_norm or math.inf
-        self.updates = self.skips_in_a_row = 0
+        self.updates = 0
+        self.skips_in_a_row = 0
+        self.steps_begun = 0  # in this process; it tells whether an error came before or after the weights changed
         parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self.spans, size = {}, 0
         for name, weight in parameters.items():
@@ -67,13 +69,14 @@ class Optimizer:
         for weight in self.stale:
             self.gradients[weight].zero_()
         if dist.is_initialized():
-            ranks.gather(None)  # over gloo, so that a dead rank is an error here and not a wait inside NCCL
             reduce_scatter(self.gradient[self.shard], self.gradient)
         return self.gradient[self.shard]
 
     @torch.no_grad()
     def step(self, lr: float) -> float | None:
         """Returns the gradient's norm before clipping, or None if it was not finite and the step was skipped."""
+        ranks.barrier()  # so that a dead rank is an error here, and not a wait inside NCCL
+        self.steps_begun += 1
         gradient = self.reduced_gradient()
         squares = torch.stack([part.dot(part) for part in gradient.split(2**22)])  # one long fp32 sum would drift
         norm = math.sqrt(ranks.total(squares.double().sum().item()))
@@ -90,7 +93,11 @@ class Optimizer:
         return norm if math.isfinite(norm) else None
 
     def adamw(self, gradient: Tensor, lr: float, divisor: float) -> None:
-        master, mean, variance, gradients = (list(flat.split(2**28)) for flat in (*self.state.values(), gradient))
+        def in_parts(flat: Tensor) -> list[Tensor]:
+            return list(flat.split(2**28))
+
+        master, mean, variance = map(in_parts, self.state.values())
+        gradients = in_parts(gradient)
         counts = [gradient.new_tensor(self.updates) for _ in master]
         options: dict[str, Any] = {"beta1": 0.9, "beta2": 0.95, "eps": 1e-8, "weight_decay": 0.0, "lr": lr}
         options |= {"grad_scale": gradient.new_tensor(divisor)}  # clips in the same pass
@@ -112,11 +119,10 @@ class Optimizer:
 
     def save(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
-        tensors = {
-            f"{kind}:{name}:{offset}": flat[place]
-            for name, offset, place in self.pieces()
-            for kind, flat in self.state.items()
-        }
+        tensors = {}
+        for name, offset, place in self.pieces():
+            for kind, flat in self.state.items():
+                tensors[f"{kind}:{name}:{offset}"] = flat[place]
         counts = {"updates": str(self.updates), "skips_in_a_row": str(self.skips_in_a_row)}
         save_file(tensors, folder / f"rank-{ranks.rank()}.safetensors", counts)
 
@@ -125,14 +131,17 @@ class Optimizer:
         missing = len(self.state) * sum(place.stop - place.start for _, place in wanted.values())
         for path in folder.glob("rank-*.safetensors"):
             with safe_open(path, "pt") as file:
-                self.updates, self.skips_in_a_row = (int(file.metadata()[key]) for key in ("updates", "skips_in_a_row"))
+                self.updates = int(file.metadata()["updates"])
+                self.skips_in_a_row = int(file.metadata()["skips_in_a_row"])
                 for key in file.keys():  # noqa: SIM118
                     kind, name, saved_offset = key.split(":")
                     if name not in wanted:
                         continue
                     offset, place = wanted[name]
-                    saved, here, shift = file.get_slice(key), self.state[kind][place], int(saved_offset) - offset
-                    start, stop = max(shift, 0), min(shift + saved.get_shape()[0], len(here))
+                    saved, here = file.get_slice(key), self.state[kind][place]
+                    shift = int(saved_offset) - offset  # where the saved piece starts, counted from the start of ours
+                    start = max(shift, 0)
+                    stop = min(shift + saved.get_shape()[0], len(here))
                     if start < stop:
                         here[start:stop] = saved[start - shift : stop - shift]
                         missing -= stop - start

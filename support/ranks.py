@@ -7,6 +7,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -19,6 +20,12 @@ from support import hardware
 from support.errors import ERROR_FILE, MEMORY_NOTE, UserError
 
 Item = TypeVar("Item")
+
+ROUND_TRIP_SECONDS = 180  # NCCL takes some tens of seconds to set eight GPUs up
+
+
+class PeerFailed(UserError):
+    """Another rank has announced an error."""
 
 
 def rank() -> int:
@@ -41,11 +48,13 @@ def share(items: Sequence[Item]) -> Sequence[Item]:
 @contextmanager
 def job(requested: int, at_most: int = sys.maxsize) -> Iterator[None]:
     """Joins the torchrun job that this process belongs to, or starts one if there is work for several ranks."""
+    hardware.require_driver()
     if "RANK" not in os.environ:
         gpus = torch.cuda.device_count()
         if 0 < gpus < requested:
             raise UserError(f"setting ranks is {requested}, but only {gpus} GPUs are visible")
-        if (processes := min(requested or gpus, at_most)) > 1:
+        processes = min(requested or gpus, at_most)
+        if processes > 1:
             sys.exit(launch(processes))
     hardware.set_up()
     if "RANK" in os.environ:
@@ -54,6 +63,7 @@ def job(requested: int, at_most: int = sys.maxsize) -> Iterator[None]:
         dist.init_process_group(backend, timeout=timedelta(hours=12))
         if "TORCHELASTIC_RUN_ID" in os.environ:
             threading.Thread(target=exit_with_parent, args=[os.getppid()], daemon=True).start()
+        require_round_trip()
     try:
         yield
     except RuntimeError as error:
@@ -64,8 +74,33 @@ def job(requested: int, at_most: int = sys.maxsize) -> Iterator[None]:
             raise UserError(f"rank {rank()} stops because another rank has died") from error
         raise
     if dist.is_initialized():
-        gather(None)
+        barrier()
         dist.destroy_process_group()
+
+
+def require_round_trip() -> None:
+    """NCCL connects at its first use. Better now than after the first step, when a hang would last for hours."""
+    outcome: list[object] = []
+
+    def add_up() -> None:
+        try:
+            if torch.cuda.is_available():
+                torch.cuda.set_device(hardware.device())  # each thread has its own
+            ones = torch.ones(2**20, device=hardware.device())
+            dist.all_reduce(ones)
+            outcome.append("" if bool((ones == count()).all()) else "gave a wrong sum")
+        except RuntimeError as error:
+            outcome.append(f"failed: {error}")
+
+    thread = threading.Thread(target=add_up, daemon=True)  # a hang inside NCCL cannot be interrupted
+    thread.start()
+    thread.join(ROUND_TRIP_SECONDS)
+    fault = outcome[0] if outcome else f"did not end in {ROUND_TRIP_SECONDS} seconds"
+    if fault:
+        raise UserError(
+            f"a first round trip between the {count()} ranks {fault}. NCCL_DEBUG=INFO shows why. Common mends are "
+            "NCCL_P2P_DISABLE=1, and in a container, more shared memory (--shm-size 16g)"
+        )
 
 
 def launch(processes: int) -> int:
@@ -117,7 +152,21 @@ def gather(value: Item) -> list[Item]:
         return [value]
     values: list[Any] = [None] * count()
     dist.all_gather_object(values, value)
+    for other in values:
+        if isinstance(other, PeerFailed) and not isinstance(value, PeerFailed):
+            raise other
     return values
+
+
+def barrier() -> None:
+    """Waits for every rank. Unlike NCCL's own, it notices one that has died."""
+    gather(None)
+
+
+def announce(error: BaseException) -> None:
+    """Makes the other ranks raise at their next `gather`, so that all are in step again and can save together."""
+    if not isinstance(error, PeerFailed):
+        gather(PeerFailed(f"rank {rank()}: {error}"))
 
 
 def together(work: Callable[[], Item]) -> list[Item]:
@@ -144,11 +193,17 @@ def total(value: float) -> float:
     return sum(gather(value))
 
 
+def mean(values: torch.Tensor) -> float | None:
+    return means({"": values})[""]
+
+
 def means(values: Mapping[str, torch.Tensor]) -> dict[str, float | None]:
     """The mean of each tensor's elements over all ranks; None where there were none."""
-    parts = gather({name: (value.double().sum().item(), value.numel()) for name, value in values.items()})
-    result: dict[str, float | None] = {}
-    for name in dict.fromkeys(name for part in parts for name in part):
-        sums, sizes = zip(*(part[name] for part in parts if name in part))
-        result[name] = sum(sums) / sum(sizes) if sum(sizes) else None
-    return result
+    mine = {name: (value.double().sum().item(), value.numel()) for name, value in values.items()}
+    sums: dict[str, float] = defaultdict(float)
+    sizes: dict[str, int] = defaultdict(int)
+    for part in gather(mine):
+        for name, (part_sum, size) in part.items():
+            sums[name] += part_sum
+            sizes[name] += size
+    return {name: sums[name] / size if size else None for name, size in sizes.items()}

@@ -5,28 +5,66 @@ import re
 import runpy
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from data import Example
+from rollout import Caption
 from support.errors import UserError
 from support.scoring.text_metrics import COCO_METRICS, coco_scorer
+from support.settings import CommonSettings, setting
 
+JUDGE_PROMPT = "Caption: {caption}\nHow accurate and complete is this caption of the image? Give a score from 1 to 5."
 BUILT_IN = ("mcq", "wrong", "length", "judge", "cider", *COCO_METRICS, "bcmr", "none")
 BCMR = {"bleu1": 0.5, "bleu2": 0.5, "bleu3": 1, "bleu4": 1, "cider": 1, "meteor": 5, "rouge": 2}
+SHORTHANDS: dict[str, dict[str, float]] = {"bcmr": BCMR, "none": {}}
 TERM = re.compile(
     r"\s*(?P<sign>[+-]|^)\s*(?:(?P<weight>\d*\.?\d+(?:e-?\d+)?)\s*\*\s*)?"
     r"(?P<name>\w+(?=\s*(?:\+|$|-\s*[\d.e-]+\s*\*)|\s+-)|.+?\.py:\w+)"
 )
 
 
+@dataclass(kw_only=True)
+class RewardSettings(CommonSettings):
+    reward: str = setting(
+        "mcq", "a sum, such as 'mcq + 0.2*length - 0.5*wrong' or my_file.py:my_function", section="The reward"
+    )
+    scorer: str = setting("Qwen/Qwen2.5-3B-Instruct", "the text-only model that answers the questions; empty: none")
+    questions_per_caption: int = setting(0, "questions drawn for each image in a step; 0: each of its questions once")
+    cannot_answer: bool = setting(False, "offer a 'cannot answer' option; the `wrong` reward turns this on")
+    check_scorer: bool = setting(True, "refuse a scorer that cannot read the captions or questions", may_change=True)
+    length_free: int = setting(0, "the `length` reward is 1 up to this many tokens")
+    length_limit: int = setting(0, "the `length` reward falls to 0 at this many tokens; if not given, max_new_tokens")
+    judge: str = setting("", "the VLM of the `judge` reward; empty: the policy before training")
+    judge_prompt: str = setting(JUDGE_PROMPT, "asks the judge for a score from 1 to 5; holds {caption}")
+
+    @property
+    def reward_weights(self) -> dict[str, float]:
+        return parse_reward(self.reward)
+
+    @property
+    def needs_questions(self) -> bool:
+        return bool(self.reward_weights.keys() & {"mcq", "wrong"})
+
+    @property
+    def needs_references(self) -> bool:
+        return bool(self.reward_weights.keys() & {"cider", *COCO_METRICS})
+
+    @property
+    def reward_files(self) -> list[Path]:
+        return [file_of(name) for name in self.reward_weights if name not in BUILT_IN]
+
+
 def parse_reward(spec: str) -> dict[str, float]:
     """`mcq + 0.2*length - 0.5*my_file.py:my_function` as weights by name. It finds faults before any model loads."""
     weights: dict[str, float] = {}
-    spec, position = spec.strip(), 0
+    spec = spec.strip()
+    position = 0
     while position < len(spec) or not position:
         term = TERM.match(spec, position)
         if not term or not (term["name"] in BUILT_IN or ".py:" in term["name"]):
@@ -34,8 +72,9 @@ def parse_reward(spec: str) -> dict[str, float]:
                 f"setting reward: cannot read '{spec[position:].strip()}'. Write a sum such as 'mcq + 0.2*length', "
                 f"of {', '.join(BUILT_IN)} or my_file.py:my_function"
             )
-        position, scale = term.end(), float(term["weight"] or 1) * (-1 if term["sign"] == "-" else 1)
-        for name, weight in {"bcmr": BCMR, "none": {}}.get(term["name"], {term["name"]: 1}).items():
+        position = term.end()
+        scale = float(term["sign"] + (term["weight"] or "1"))
+        for name, weight in SHORTHANDS.get(term["name"], {term["name"]: 1}).items():
             weights[name] = weights.get(name, 0) + scale * weight
     for name in weights:
         if name in COCO_METRICS:
@@ -45,18 +84,21 @@ def parse_reward(spec: str) -> dict[str, float]:
     return weights
 
 
-def needs_questions(weights: dict[str, float]) -> bool:
-    return bool(weights.keys() & {"mcq", "wrong"})
+def require_finite(name: str, values: Tensor, examples: Sequence[Example]) -> None:
+    """`values` is [B, G]."""
+    for example, group in zip(examples, values):
+        if not group.isfinite().all():
+            raise UserError(f"the reward {name} is NaN or infinite for a caption of image {example.id}")
 
 
-def needs_references(weights: dict[str, float]) -> bool:
-    return bool(weights.keys() & {"cider", *COCO_METRICS})
+def file_of(name: str) -> Path:
+    return Path(name.rpartition(":")[0]).expanduser().resolve()
 
 
 @functools.cache
 def user_function(name: str) -> Callable[..., Any]:
     file, _, function = name.rpartition(":")
-    path = Path(file).expanduser().resolve()
+    path = file_of(name)
     if not path.is_file():
         raise UserError(f"setting reward: there is no file {file}")
     sys.path.append(str(path.parent))  # it may import its neighbours
@@ -69,15 +111,16 @@ def user_function(name: str) -> Callable[..., Any]:
     return found
 
 
-def call_user_reward(name: str, examples: Any, captions: list[list[Any]]) -> Tensor:
-    """[B, G]. A failure stops the run: a reward of 0 in its place would be trained on."""
+def call_user_reward(name: str, examples: Sequence[Example], captions: list[list[Caption]]) -> list[float]:
+    """A number for each of the B * G captions. A failure stops the run: a 0 in its place would be trained on."""
     try:
         values = torch.as_tensor(user_function(name)(examples, captions), dtype=torch.float64).detach().cpu()
     except Exception as error:
         raise UserError(f"the reward {name} failed: {where_raised(error)}") from error
-    if values.shape != (shape := (len(captions), len(captions[0]))):
+    shape = len(captions), len(captions[0])
+    if values.shape != shape:
         raise UserError(f"the reward {name} gave shape {tuple(values.shape)}, not (images, captions) = {shape}")
-    return values
+    return values.flatten().tolist()
 
 
 def where_raised(error: Exception) -> str:

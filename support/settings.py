@@ -3,10 +3,10 @@
 import argparse
 import dataclasses
 import difflib
-import json
 import math
+import os
 import sys
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import MISSING, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
@@ -18,30 +18,51 @@ from support.errors import UserError
 CONFIGS = Path(__file__).resolve().parent.parent / "configs"
 
 
-def setting(default: Any, help: str, *, least: float = 0, most: float = math.inf, may_change: bool = False) -> Any:
-    """A field. `may_change` marks one that can differ when interrupted work is continued."""
-    return field(default=default, metadata={"help": help, "range": (least, most), "may_change": may_change})
+def setting(
+    default: Any, help: str, *, least: float = 0, most: float = math.inf, may_change: bool = False, section: str = ""
+) -> Any:
+    """A field. `may_change` marks one that can differ when interrupted work is continued. `section` starts a part of
+    --help, which the fields after it are in too."""
+    metadata = {"help": help, "range": (least, most), "may_change": may_change, "section": section}
+    if default == ():  # a list that is empty unless given
+        return field(default_factory=list, metadata=metadata)
+    return field(default=default, metadata=metadata)
 
 
 @dataclass(kw_only=True)
 class ModelSettings:
     """How any model is run."""
 
-    precision: Literal["auto", "bf16", "fp32"] = setting("auto", "auto is bf16 where the hardware has it")
+    precision: Literal["auto", "bf16", "fp32"] = setting(
+        "auto", "the models' number format; auto is bf16 where the hardware has it", section="Speed and memory"
+    )
+    sampler: Literal["fast", "generate"] = setting(
+        "fast", "fast is the engine; generate is plain Hugging Face for everything, and much slower", may_change=True
+    )
     max_image_tokens: int = setting(1024, "larger images are scaled down to this many tokens", least=4)
-    micro_batch_tokens: int = setting(8192, "tokens in one forward pass", least=1, may_change=True)
+    micro_batch_tokens: int = setting(8192, "the most tokens in one forward pass", least=1, may_change=True)
+    sampling_tokens: int = setting(300_000, "the most tokens in the sampler's KV cache", least=1, may_change=True)
+    check_room: bool = setting(True, "refuse a job that the memory or the disk cannot hold", may_change=True)
 
 
 @dataclass(kw_only=True)
 class CommonSettings(ModelSettings):
     """The settings of every script."""
 
-    out: str = setting(MISSING, "where the results go", may_change=True)
-    image_root: str = setting("", "the folder that image paths are relative to; empty: the data file's own")
-    sampler: Literal["fast", "generate"] = setting("fast", "our sampler and scorer, or Hugging Face's generate")
-    sampling_tokens: int = setting(300_000, "tokens held in the sampler's cache", least=1, may_change=True)
+    out: str = setting(MISSING, "where the results go", may_change=True, section="Every script")
+    image_root: str = setting("", "where image paths start; empty: the data file's own folder", may_change=True)
+    fields: list[str] = setting(
+        (), "which fields of the data to read, as in captions=text; see docs/data.md", may_change=True
+    )
     ranks: int = setting(0, "processes to start; 0: one per GPU", may_change=True)
     seed: int = setting(0, "fixes data order, samples and option shuffles")
+
+    def implied_defaults(self) -> dict[str, Any]:
+        """Defaults that follow from other settings. They apply to the settings that the user did not give."""
+        return {}
+
+    def check(self) -> None:
+        """Refuses settings that do not go together."""
 
 
 Settings = TypeVar("Settings", bound=CommonSettings)
@@ -52,49 +73,80 @@ class Parser(argparse.ArgumentParser):
         raise UserError(message.replace("argument --", "setting "))
 
 
-def parse_settings(
-    kind: type[Settings], description: str | None, argv: Sequence[str] | None = None, **defaults: Any
-) -> Settings:
+def parse_settings(kind: type[Settings], description: str | None, argv: Sequence[str] | None = None) -> Settings:
     """YAML entries go through the parser as flags, so that both are checked alike; real flags come later and win."""
     argv = list(sys.argv[1:] if argv is None else argv)
     finder = Parser(add_help=False, allow_abbrev=False)
     finder.add_argument("--config", metavar="FILE", help="a YAML file of settings, or the name of one in configs/")
     config = finder.parse_known_args(argv)[0].config
-    flags = yaml_as_flags(find_config(config), kind) if config else []
+    config_flags = yaml_as_flags(find_config(config), kind) if config else []
 
     layout = argparse.RawDescriptionHelpFormatter
     usage = "%(prog)s [--config FILE] [--setting value ...]"
     parser = Parser(usage=usage, description=description, parents=[finder], allow_abbrev=False, formatter_class=layout)
     fields = dataclasses.fields(kind)
-    for item in fields:
-        add_setting(parser, item, defaults.get(item.name, item.default))
-    values = {item.name: defaults.get(item.name, item.default) for item in fields}
-    for arguments in (flags, argv):
+    for title, items in reversed(sections(fields).items()):  # a script's own settings come before the shared ones
+        group = parser.add_argument_group(title)
+        for item in items:
+            add_setting(group.add_argument, item)
+
+    given: dict[str, Any] = {}
+    for arguments in (config_flags, argv):
         parsed, extra = parser.parse_known_args(arguments)
         if extra:
-            raise UserError(unknown(extra[0].lstrip("-").partition("=")[0], list(values)))
-        values |= {name: value for name, value in vars(parsed).items() if name in values}
+            name = extra[0].lstrip("-").partition("=")[0]
+            raise UserError(unknown(name, [item.name for item in fields]))
+        given |= {name: with_home(value) for name, value in vars(parsed).items() if name != "config"}
     for item in fields:
-        value, (least, most) = values[item.name], item.metadata["range"]
-        if item.default is MISSING and value in (MISSING, ""):
-            raise UserError(f"setting {item.name} is required: {item.metadata['help']}")
-        if item.type in (int, float) and not (least <= value <= most and math.isfinite(value)):
-            limits = f"at least {least}" + (f" and at most {most}" if most < math.inf else "")
-            raise UserError(f"setting {item.name} is {value}, but must be a number of {limits}")
-    return kind(**values)
+        require_valid(item, given.get(item.name, default_of(item)))
+
+    settings = kind(**kind(**given).implied_defaults() | given)
+    settings.check()
+    return settings
 
 
-def add_setting(parser: Parser, item: dataclasses.Field, default: Any) -> None:
+def default_of(item: dataclasses.Field) -> Any:
+    return [] if item.default_factory is list else item.default
+
+
+def sections(fields: Sequence[dataclasses.Field]) -> dict[str, list[dataclasses.Field]]:
+    by_title: dict[str, list[dataclasses.Field]] = {}
+    title = ""
+    for item in fields:
+        title = item.metadata["section"] or title
+        by_title.setdefault(title, []).append(item)
+    return by_title
+
+
+def with_home(value: Any) -> Any:
+    """A shell expands ~/ in most flags, but nothing does in a YAML file."""
+    if isinstance(value, list):
+        return [with_home(part) for part in value]
+    if isinstance(value, str) and value.startswith("~/"):
+        return os.path.expanduser(value)
+    return value
+
+
+def require_valid(item: dataclasses.Field, value: Any) -> None:
+    if default_of(item) is MISSING and value in (MISSING, ""):
+        raise UserError(f"setting {item.name} is required: {item.metadata['help']}")
+    least, most = item.metadata["range"]
+    if item.type in (int, float) and not (least <= value <= most and math.isfinite(value)):
+        limits = f"at least {least}" + (f" and at most {most}" if most < math.inf else "")
+        raise UserError(f"setting {item.name} is {value}, but must be a number of {limits}")
+
+
+def add_setting(add_argument: Callable[..., object], item: dataclasses.Field) -> None:
     options: dict[str, Any] = {"type": item.type, "metavar": getattr(item.type, "__name__", "").upper()}
     if get_origin(item.type) is Literal:
         options = {"choices": get_args(item.type)}
     elif item.type is bool:
         options |= {"type": boolean, "nargs": "?", "const": True}
     elif item.type == list[str]:
-        options = {"nargs": "+", "action": "extend", "metavar": "STR"}
-    note = "required" if default is MISSING else f"default: {default!r}"
+        options = {"nargs": "+" if default_of(item) is MISSING else "*", "action": "extend", "metavar": "STR"}
+    note = "required" if default_of(item) is MISSING else f"default: {default_of(item)!r}"
     text = f"{item.metadata['help']} ({note})".replace("%", "%%")
-    parser.add_argument(f"--{item.name}", default=argparse.SUPPRESS, help=text, **options)
+    add_argument(f"--{item.name}", default=argparse.SUPPRESS, help=text, **options)
 
 
 def boolean(text: str) -> bool:
@@ -119,8 +171,9 @@ class TextLoader(yaml.BaseLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         keys = [key.value for key, _ in node.value]
-        if repeated := [key for key in keys if keys.count(key) > 1]:
-            raise yaml.YAMLError(f"{repeated[0]} is set twice")
+        for key in keys:
+            if keys.count(key) > 1:
+                raise yaml.YAMLError(f"{key} is set twice")
         return super().construct_mapping(node, deep)
 
 
@@ -143,19 +196,3 @@ def yaml_as_flags(path: Path, kind: type[CommonSettings]) -> list[str]:
         else:
             raise UserError(f"{path}: setting {name} takes one value; put text that holds brackets in quotes")
     return flags
-
-
-def identity(settings: CommonSettings) -> dict[str, Any]:
-    """The settings that make this run the run that it is."""
-    fixed = (item.name for item in dataclasses.fields(settings) if not item.metadata["may_change"])
-    return {name: getattr(settings, name) for name in fixed}
-
-
-def require_same(before: Mapping[str, Any], now: Mapping[str, Any], out: object) -> None:
-    changes = [
-        f"{name} was {json.dumps(before[name])} and is now {json.dumps(value)}"
-        for name, value in now.items()
-        if before.get(name, value) != value
-    ]
-    if changes:
-        raise UserError(f"{out} holds another run: {'; '.join(changes)}. Restore that, or choose another --out")

@@ -6,6 +6,9 @@ import torch
 from helpers import write_data
 from random_models import save_random_model
 
+from engine.graphs import WORKSPACE
+from engine.switches import ON
+
 os.environ["HF_HUB_OFFLINE"] = "1"  # for the commands that the tests start
 torch.set_num_threads(1)  # tiny models gain nothing from more
 
@@ -25,6 +28,20 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def data(tmp_path_factory):
     return write_data(tmp_path_factory.mktemp("data"), 5)
+
+
+@pytest.fixture(scope="session")
+def held_out(tmp_path_factory):
+    return write_data(tmp_path_factory.mktemp("held_out"), 5, "other")
+
+
+@pytest.fixture(autouse=True)
+def engine_as_at_start():
+    """The start-up check turns mechanisms off for the whole process."""
+    before = dict(ON)
+    yield
+    ON.update(before)
+    WORKSPACE.clear()
 
 
 @pytest.fixture

@@ -4,7 +4,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from engine import cache
+from engine import kv_cache
+from engine.switches import CUDA_GRAPHS, ON
 
 # These read a value on the host, or copy one from it, which a capture forbids.
 FORBIDDEN = {"_local_scalar_dense", "item", "is_nonzero", "nonzero", "masked_select", "equal", "lift_fresh"}
@@ -28,19 +29,16 @@ class Graph(TorchDispatchMode):
 
 
 def use_small_buckets(monkeypatch):
-    for name, value in {"ROW_BUCKET": 4, "TOKEN_BUCKET": 8, "DROP_EVERY": 3, "USE_GRAPHS": True}.items():
-        monkeypatch.setattr(cache, name, value)
+    for name, value in {"ROW_BUCKET": 4, "TOKEN_BUCKET": 8, "DROP_EVERY": 3}.items():
+        monkeypatch.setattr(kv_cache, name, value)
 
 
 def use_graphs(monkeypatch):
     """Real ones, if there is a GPU."""
     use_small_buckets(monkeypatch)
+    monkeypatch.setitem(ON, CUDA_GRAPHS, True)
     if not torch.cuda.is_available():
+        monkeypatch.setattr("engine.cpu_kernels.applies_to", lambda _: False)  # a graph would keep the packed weights
         monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
         monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
         monkeypatch.setattr(torch.cuda, "graph", lambda graph, **_: graph)
-
-
-def use_a_gpus_shapes_without_graphs(monkeypatch):
-    use_small_buckets(monkeypatch)
-    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from PIL import Image
@@ -13,12 +14,17 @@ from safetensors.torch import load_file
 
 import train_grpo
 from model import Model
+from support import loading, training
 from support.readers import scenes
+from support.runs.step_log import StepLog
 from support.settings import ModelSettings, parse_settings
 
 ROOT = Path(__file__).resolve().parent.parent
 FAMILIES = ["qwen2_5_vl", "qwen3_vl", "idefics3"]
 INSTRUCTION = "Describe this image."
+needs_onednn = pytest.mark.skipif(
+    torch.cuda.is_available() or not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="needs oneDNN's bf16 kernels"
+)
 
 
 def vowels(examples, captions):
@@ -50,6 +56,20 @@ def load(folder, role="policy", **settings):
     return Model(folder, role, ModelSettings(**{"precision": "fp32"} | settings))
 
 
+def unfreeze(policy, **settings):
+    training.unfreeze(policy, train_grpo.Settings(out="", train_data="", **settings))
+    return policy
+
+
+def tower(model):
+    return loading.vision_modules(model.hf)[0]
+
+
+def logprobs_of(model, prompts, tokens, mask, temperature=1.0):
+    """[N], for the tokens under the mask."""
+    return model.predict(prompts, tokens, mask, temperature).logprobs[mask[mask.any(-1)]]
+
+
 def favour(policy, tokens, bonus):
     head = policy.hf.lm_head
     head.bias = torch.nn.Parameter(head.weight.new_zeros(head.out_features), requires_grad=False)
@@ -64,7 +84,7 @@ def stopping_policy(folder, **settings):
 
 
 def prompts_for(policy, images=IMAGES):
-    return [policy.prefix(image, INSTRUCTION) for image in images]
+    return [policy.prompter.prefix(image, INSTRUCTION) for image in images]
 
 
 def random_captions(policy, lengths):
@@ -128,7 +148,22 @@ def settings_from(flags):
 
 def trainer_from(flags):
     settings = settings_from(flags)
-    return train_grpo.Trainer(settings, *train_grpo.load_data(settings))
+    return train_grpo.Trainer(settings, *training.load_data(settings))
+
+
+def take_step(trainer, step=0):
+    log = StepLog()
+    trainer.step(trainer.batch(step), log)
+    return log
+
+
+def step_gradient(trainer):
+    """The first step's gradient, before clipping."""
+    optimizer, gradients = trainer.optimizer, []
+    reduce = optimizer.reduced_gradient
+    optimizer.reduced_gradient = lambda: gradients.append(reduce().clone()) or reduce()
+    take_step(trainer)
+    return gradients[0]
 
 
 def train(flags):

@@ -7,7 +7,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from helpers import trainer_from
+from helpers import take_step, trainer_from
 
 from support import ranks
 from support.errors import run_main
@@ -40,13 +40,12 @@ def one_step(flags):
     optimizer, gradients = trainer.optimizer, []
     reduce = optimizer.reduced_gradient
     optimizer.reduced_gradient = lambda: gradients.append((reduced := reduce()).clone()) or reduced
-    batch = trainer.batch(0)
-    metrics = trainer.step(0, iter([batch])).metrics
+    log = take_step(trainer)
     return {
         "gradient": gradients[0],
         "weights": optimizer.weights,
-        "metrics": metrics,
-        "images": [example.id for example in batch.examples],
+        "metrics": log.metrics,
+        "images": [example.id for example in log.batch.examples],
         "state_bytes": sum(
             flat.untyped_storage().nbytes() for name, flat in optimizer.state.items() if name != "master"
         ),

@@ -1,10 +1,18 @@
 import pytest
 import torch
-from helpers import load, prompts_for, relative_error, vowels
+from helpers import load, prompts_for, relative_error, tower, unfreeze, vowels
 
-from advantage import Estimator, LearnedBaseline, group_relative, leave_one_out
+from advantage import Estimator, EstimatorSettings, LearnedBaseline, leave_one_out
 from bench import toy
+from reward import Scores
 from rollout import Sampler
+from support.forks import Batch
+from train_grpo import group_relative
+
+
+def estimator_for(kind, sampler, score, **options):
+    settings = EstimatorSettings(out="", advantage=kind, **options)
+    return Estimator(settings, sampler, lambda _, captions: Scores(score(captions)))
 
 
 def test_the_group_advantages_by_hand():
@@ -50,7 +58,7 @@ def test_q_differences_add_up_to_the_reward_less_the_expected_one():
     sampler = toy.ToySampler(exact=True)
     rollout = sampler.run(toy.GRID[None])
     rewards = toy.score(rollout.captions)
-    advantages = Estimator("q_difference", sampler, completions=64)(rewards, rollout, [0], [0], toy.score, 0)
+    advantages = toy.advantages_of("q_difference", rollout, sampler, completions=64)
     torch.testing.assert_close((advantages * rollout.mask).sum(-1), rewards - rewards.mean())
 
 
@@ -63,13 +71,13 @@ def test_scst_subtracts_the_reward_of_the_decoded_caption(tiny, kind):
         return torch.tensor([[float(sum(map(ord, caption))) for caption in group] for group in captions])
 
     decoded = sampler.greedy(prompts) if kind == "greedy" else sampler.beam_search(prompts, 3)
-    advantages = Estimator(kind, sampler)(torch.ones(2, 3), None, prompts, [1, 2], score, 0)
+    advantages = estimator_for(kind, sampler, score)(torch.ones(2, 3), None, Batch(prompts=prompts))
     assert torch.equal(advantages, (torch.ones(2, 3) - score(decoded.captions))[..., None])
 
 
 def test_completions_are_one_batch_and_do_not_encode_the_image_again(tiny):
     policy, encoded, batches = load(tiny("qwen3_vl")), [], []
-    policy.vision[0].register_forward_hook(lambda *_: encoded.append(1))
+    tower(policy).register_forward_hook(lambda *_: encoded.append(1))
     sampler, prompts = Sampler(policy, 6), prompts_for(policy)
     rollout = sampler.sample(prompts, 2, [1, 2])
 
@@ -77,17 +85,18 @@ def test_completions_are_one_batch_and_do_not_encode_the_image_again(tiny):
         batches.append([len(group) for group in captions])
         return torch.tensor(vowels(None, captions), dtype=torch.float64)
 
-    Estimator("q_difference", sampler, stride=2)(score(rollout.captions), rollout, prompts, [1, 2], score, 0)
+    estimator = estimator_for("q_difference", sampler, score, stride=2)
+    estimator(score(rollout.captions), rollout, Batch(prompts=prompts, seeds=[1, 2]))
     assert batches == [[2, 2], [2 * 3 * 3] * 2]
     assert len(encoded) == 2
 
 
 def test_the_baseline_learns_alone_first_and_cannot_see_its_token(tiny):
     policy = load(tiny("idefics3"))
-    policy.unfreeze(freeze_vision=False)
+    unfreeze(policy, freeze_vision=False)
     prompts, baseline = prompts_for(policy), LearnedBaseline(policy, warmup_steps=2, seed=0)
     rollout, returns = Sampler(policy, 5).sample(prompts, 4, [1, 2]), torch.full((2, 4, 1), 2.0)
-    errors = [baseline.subtract(returns, prompts, rollout, step) for step in range(40)]
+    errors = [baseline.subtract(returns, rollout, Batch(step, prompts=prompts)) for step in range(40)]
     assert not errors[1].any()
     assert errors[-1].abs().mean() < 0.2 < 1 < errors[2].abs().mean()
     assert len(rollout.tokens[0, :, 0].unique()) > 1

@@ -1,5 +1,6 @@
 """The commands as users type them."""
 
+import math
 import os
 import re
 import shutil
@@ -9,8 +10,10 @@ import sysconfig
 import zipfile
 
 import pytest
+import torch
 from helpers import ROOT, read_rows, run, settings_from, train, write_rows
 
+import train_grpo
 from support.errors import UserError
 
 QUESTION = {"question": "Colour?", "options": ["red", "blue"], "answer": "green"}
@@ -71,9 +74,15 @@ def test_a_missing_setting_or_config_is_named():
         settings_from(["--config", "dmeo"])
 
 
+def copy_of_the_code(folder):
+    built = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+    return shutil.copytree(
+        ROOT, folder, ignore=lambda at, names: built(at, names) | ({"runs"} if str(at) == str(ROOT) else set())
+    )
+
+
 def test_the_wheel_holds_only_caprl_and_runs_outside_the_checkout(flags, tmp_path):
-    ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
-    source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
+    source = copy_of_the_code(tmp_path / "source")
     pip = [sys.executable, "-m", "pip", "-q"]
     subprocess.run([*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, source], check=True)
     [wheel] = tmp_path.glob("*.whl")
@@ -103,7 +112,7 @@ def recipe(heading):
 
 def fork_with(diff, tmp_path):
     """A copy of the code with the page's edits. A hunk is `# file`, then lines that start with a space, - or +."""
-    fork = shutil.copytree(ROOT, tmp_path / "fork", ignore=shutil.ignore_patterns(".*", "runs", "docs"))
+    fork = copy_of_the_code(tmp_path / "fork")
     for name, hunk in re.findall(r"^# (\S+)\n((?:[-+ ].*\n)+)", diff, re.MULTILINE):
         old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] != sign) for sign in "+-")
         assert (fork / name).read_text().count(old) == 1
@@ -127,5 +136,45 @@ def test_the_recipe_for_a_new_estimator(flags, tmp_path):
 
 def test_the_recipe_for_another_model(flags, tiny, tmp_path):
     finished = run("train_grpo.py", *flags(policy=tiny("qwen2_vl")), cwd=fork_with(recipe("Another model"), tmp_path))
-    assert (finished.returncode, "unshared" in finished.stdout) == (0, False), finished.stderr
+    assert (finished.returncode, "slower" in finished.stdout) == (0, False), finished.stderr
     assert max(row["logprob_gap"] for row in read_rows(tmp_path / "run/metrics.jsonl")) < 1e-4
+
+
+def test_the_recipe_for_gspo(flags, tmp_path):
+    source = (fork_with(recipe("GSPO's sequence ratio"), tmp_path) / "train_grpo.py").read_text()
+    forked = dict(vars(train_grpo))
+    exec(source[source.index("def token_losses") : source.index("def token_weights")], forked)
+    mask = torch.tensor([[True, True, False], [True, True, True]])
+    logprobs = torch.tensor([[0.3, -0.1, 0], [0.9, 0, 0]], requires_grad=True)
+    zeros = torch.zeros(2, 3)
+    tokens = train_grpo.Tokens(logprobs, zeros, zeros, 1.0 * mask, mask, zeros.bool(), None)
+    losses = forked["token_losses"](tokens, settings_from(flags(kl_coef=0))).total
+    assert losses[mask].tolist() == pytest.approx(
+        [-math.exp(0.1)] * 2 + [-1.2] * 3
+    )  # the second caption is clipped whole
+    losses[mask].sum().backward()
+    assert logprobs.grad[mask].tolist() == pytest.approx([-math.exp(0.1)] * 2 + [0] * 3)
+
+
+def test_the_recipe_for_an_entropy_bonus_acts_even_where_no_group_has_an_advantage(flags, tmp_path):
+    fork = fork_with(recipe("An entropy bonus"), tmp_path)
+    finished = run("train_grpo.py", *flags(reward="none", kl_coef=0, steps=4, lr=1e-2), cwd=fork)
+    assert finished.returncode == 0, finished.stderr
+    rows = read_rows(tmp_path / "run/metrics.jsonl")
+    assert rows[0]["loss"] == pytest.approx(-0.01 * rows[0]["entropy"], rel=1e-3)
+    assert rows[-1]["entropy"] > rows[0]["entropy"] + 0.1
+
+
+def test_a_home_folder_in_yaml(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (path := tmp_path / "mine.yaml").write_text("out: ~/runs/a\ntrain_data: ~/train.jsonl\n")
+    settings = settings_from(["--config", str(path)])
+    assert (settings.out, settings.train_data) == (f"{tmp_path}/runs/a", f"{tmp_path}/train.jsonl")
+
+
+def test_help_is_in_sections(capsys):
+    with pytest.raises(SystemExit):
+        settings_from(["--help"])
+    sections = dict(re.findall(r"\n\n([\w ]+):\n((?:  .*\n)*  .*)", capsys.readouterr().out))
+    assert "--clip_high" in sections["The loss"]
+    assert "--stride" in sections["Older methods"]

@@ -1,8 +1,12 @@
+import shutil
+
 import pytest
-from helpers import read_rows
+from helpers import noise_image, read_rows, write_data, write_rows
 
 import curate
+from support.curation import filter as filter_stage
 from support.errors import UserError
+from support.settings import parse_settings
 
 
 @pytest.fixture
@@ -61,3 +65,46 @@ def test_an_output_with_no_recorded_digest_is_set_aside(run_filter, tmp_path):
     run_filter(out)
     assert (tmp_path / "out.before.jsonl").read_text() == "perhaps edited"
     assert len(read_rows(out)) == 5
+
+
+def test_a_rerun_redoes_only_changed_images_and_questions_and_refuses_changed_weights(tiny, tmp_path, monkeypatch):
+    rows = read_rows(data := write_data(tmp_path / "data", 4))
+    model = shutil.copytree(tiny("idefics3"), tmp_path / "model")
+    asked, accuracy = [], filter_stage.two_sided_accuracy
+    monkeypatch.setattr(
+        filter_stage, "two_sided_accuracy", lambda *given: asked.extend(e.id for e in given[2]) or accuracy(*given)
+    )
+
+    def run():
+        asked.clear()
+        flags = [f"--data={data}", f"--out={tmp_path}/out.jsonl", f"--model={model}"]
+        curate.main("filter", parse_settings(filter_stage.Filter, "", flags))
+        return asked
+
+    write_rows(data, rows[:3])
+    assert len(run()) == 3
+    noise_image(80, 80).save(tmp_path / "data/0.png")
+    rows[2]["questions"].pop()
+    write_rows(data, rows)
+    assert run() == ["test-0", "test-2", "test-3"]
+    assert run() == []
+    with (model / "model.safetensors").open("r+b") as weights:
+        weights.seek(-2, 2)
+        weights.write(b"\0\0")
+    with pytest.raises(UserError, match="the content of model was"):
+        run()
+
+
+def test_collect_looks_again_at_an_image_that_has_arrived_or_changed(tiny, tmp_path):
+    data = write_rows(tmp_path / "data.jsonl", [{"image": "a.png"}, {"image": "b.png"}])
+    flags = [f"--data={data}", f"--out={tmp_path}/out.jsonl", "--model=", f"--embedder={tiny('dinov2')}"]
+
+    def kept():
+        curate.main("collect", parse_settings(curate.Collect, "", flags))
+        return [row["image"] for row in read_rows(tmp_path / "out.jsonl")]
+
+    noise_image(200, 200).save(tmp_path / "a.png")
+    assert kept() == ["a.png"]
+    noise_image(200, 200).save(tmp_path / "b.png")
+    noise_image(20, 20).save(tmp_path / "a.png")
+    assert kept() == ["b.png"]

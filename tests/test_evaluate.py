@@ -4,12 +4,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import read_rows, train, write_data, write_rows
+import torch
+from helpers import noise_image, read_rows, train, weights, write_data, write_rows
+from safetensors.torch import save_file
 
 import evaluate
 import reward
 from support.errors import UserError
-from support.scoring import results
+from support.scoring import answers, results
 
 
 @pytest.fixture
@@ -35,7 +37,7 @@ def reader(monkeypatch, tiny):
         ]
 
     monkeypatch.setattr(reward.Scorer, "choose", choose)
-    monkeypatch.setattr(reward.Scorer, "write", lambda _, readings: [[text] * len(asked) for text, asked in readings])
+    monkeypatch.setattr(answers, "write_replies", lambda _, readings: [[text] * len(asked) for text, asked in readings])
     return f"--scorer={tiny('t5')}"
 
 
@@ -57,6 +59,8 @@ def test_accuracy_controls_categories_and_what_was_not_scored(command, reader, t
     (tmp_path / "coco.json").write_text(json.dumps(captions))
     found = command(reader, "--data", write_rows(tmp_path / "val.jsonl", rows), "--captions", tmp_path / "coco.json")
     assert (found["accuracy"], found["accuracy_without_caption"], found["questions"]) == (0.5, 0.25, 4)
+    # Images 1, 2 and 3 get the captions of 3, 5 and 1, which answer only what a guess does.
+    assert (found["accuracy_with_other_caption"], found["gain_over_other_caption"]) == (0.25, 0.25)
     assert [found[kind] for kind in ("right", "not_covered", "wrong")] == [1 / 3] * 3
     assert {name: part["accuracy"] for name, part in found["categories"].items()} == {"x": 0.5, "y": 0}
     assert found["not_scored"] == {"images without a caption": 1, "images without a question": 1}
@@ -128,15 +132,15 @@ def test_captions_are_written_once_resumed_and_scored_again(command, tiny, tmp_p
     again = command(
         "--data", data, twin, "--captions", tmp_path / "out/captions.jsonl", "--scorer", tiny("qwen2"), out="again"
     )
-    assert len(captioned) == 4
+    assert sum(captioned) == 6
     assert (again["accuracy"], again["cider"]) == (scored["accuracy"], scored["cider"])
     with pytest.raises(UserError, match="max_new_tokens was 6"):
         command(*arguments, "--scorer", tiny("qwen2"), "--max_new_tokens=7")
 
 
-def test_a_trained_policy_is_evaluated_as_it_was_trained(command, flags, tiny, data):
-    out = train(flags(eval_data=data, instruction="Say what you see."))
-    found = command("--data", data, "--policy", out / "final", "--scorer", tiny("qwen2"), "--precision=fp32")
+def test_a_trained_policy_is_evaluated_as_it_was_trained(command, flags, tiny, held_out):
+    out = train(flags(eval_data=held_out, instruction="Say what you see."))
+    found = command("--data", held_out, "--policy", out / "final", "--scorer", tiny("qwen2"), "--precision=fp32")
     last = read_rows(out / "eval.jsonl")[-1]
     assert (found["settings"]["instruction"], found["settings"]["max_new_tokens"]) == ("Say what you see.", 8)
     assert (found["accuracy"], found["interval"], found["words"]) == (last["accuracy"], last["interval"], last["words"])
@@ -150,3 +154,124 @@ def test_beam_search_gives_a_coco_results_file(command, tiny, data, tmp_path):
     greedy, beam = (json.loads((tmp_path / f"beams{beams}/coco_results.json").read_text()) for beams in (1, 4))
     assert [row["image_id"] for row in beam] == [0, 1]
     assert beam != greedy
+
+
+def test_another_images_caption_scores_as_well_as_a_list_of_likely_things_and_worse_than_a_true_one(
+    command, reader, tmp_path
+):
+    colours = ["red", "red", "blue", "blue"]
+    rows = [{"id": i, "image": f"{i}.png", "questions": [colour(answer)]} for i, answer in enumerate(colours)]
+    data = write_rows(tmp_path / "val.jsonl", rows)
+    for name, texts, expected in [("true", colours, (1, 0)), ("likely", ["red"] * 4, (0.5, 0.5))]:
+        captions = write_rows(tmp_path / name, [{"id": i, "caption": text} for i, text in enumerate(texts)])
+        found = command(reader, "--data", data, "--captions", captions, out=f"{name}_out")
+        assert (found["accuracy"], found["accuracy_with_other_caption"]) == expected
+
+
+@pytest.fixture
+def captioned(monkeypatch):
+    """The ids of the images that the policy has been shown."""
+    ids, write = [], evaluate.write_captions
+    monkeypatch.setattr(
+        evaluate,
+        "write_captions",
+        lambda sampler, examples, *rest: ids.extend(e.id for e in examples) or write(sampler, examples, *rest),
+    )
+    return ids
+
+
+def test_a_rerun_captions_only_what_is_new_changed_or_failed(command, tiny, tmp_path, captioned):
+    rows = read_rows(data := write_data(tmp_path / "data", 6))
+    late = (tmp_path / "data/3.png").read_bytes()
+    (tmp_path / "data/3.png").write_bytes(b"not here yet")
+    arguments = (
+        "--data",
+        write_rows(data, rows[:5]),
+        "--policy",
+        tiny("idefics3"),
+        "--max_new_tokens=6",
+        "--precision=fp32",
+    )
+    command(*arguments)
+
+    noise_image(90, 90).save(tmp_path / "data/0.png")
+    noise_image(90, 90, seed=1).save(tmp_path / "data/elsewhere.png")
+    rows[1]["image"] = "elsewhere.png"
+    rows[2]["image"] = shutil.copy(tmp_path / "data/2.png", tmp_path / "data/same bytes.png").name
+    (tmp_path / "data/3.png").write_bytes(late)
+    rows[4]["questions"] = rows[4]["questions"][:1]
+    write_rows(data, rows)
+    captioned.clear()
+    command(*arguments)
+    assert captioned == ["test-0", "test-1", "test-3", "test-5"]
+    command(*arguments, out="fresh")
+    assert read_rows(tmp_path / "out/captions.jsonl") == read_rows(tmp_path / "fresh/captions.jsonl")
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+def test_a_policy_whose_weights_changed_is_refused_and_one_that_was_only_touched_is_not(
+    command, tiny, data, tmp_path, file
+):
+    policy = shutil.copytree(tiny("idefics3"), tmp_path / "policy")
+    tensors = weights(policy)
+    (policy / "model.safetensors").unlink()
+    save = save_file if file.endswith("safetensors") else torch.save
+    arguments = "--data", data, "--policy", policy, "--max_new_tokens=2"
+    for _ in range(2):
+        save(tensors, policy / file)
+        command(*arguments)
+    tensors["lm_head.weight"][0, 0] += 1
+    save(tensors, policy / file)
+    with pytest.raises(UserError, match="the content of policy was"):
+        command(*arguments)
+
+
+def test_a_scorer_without_questions_is_refused_before_captioning(command, tiny, data, tmp_path, captioned):
+    rows = [{"image": str(Path(data).parent / "0.png"), "qa_pairs": [["Colour?", "red"]]}]
+    with pytest.raises(UserError, match="setting scorer .* no questions.* qa_pairs.*--fields"):
+        command(
+            "--data", write_rows(tmp_path / "val.jsonl", rows), "--policy", tiny("idefics3"), "--scorer", tiny("t5")
+        )
+    assert captioned == []
+
+
+def test_scoring_nothing_is_an_error(command, tiny, tmp_path):
+    (tmp_path / "a.png").write_bytes(b"broken")
+    with pytest.raises(UserError, match="nothing was scored"):
+        command("--data", write_rows(tmp_path / "val.jsonl", [{"image": "a.png"}]), "--policy", tiny("idefics3"))
+
+
+def test_a_comparison_names_what_else_differs_and_a_weak_scorer_is_said_to_be(command, tiny, data, tmp_path, capsys):
+    arguments = "--data", data, "--policy", tiny("idefics3")
+    first = command(*arguments, "--scorer", tiny("t5"), "--max_new_tokens=2", out="first")
+    assert "captions that state the answer" in first["warnings"][0]
+    command(*arguments, "--scorer", tiny("qwen2"), "--max_new_tokens=3", "--compare", tmp_path / "first")
+    output = capsys.readouterr().out
+    [line] = [line for line in output.splitlines() if "minus the other run's" in line]
+    assert "scorer was" in line
+    assert "max_new_tokens was 2 and is now 3" in line
+    assert first["warnings"][0] in output
+
+
+def test_cider_needs_two_images_and_says_when_words_cannot_be_split(command, tmp_path, capsys):
+    def figures(name, references):
+        rows = [{"id": i, "image": f"{i}.png", "captions": [text]} for i, text in enumerate(references)]
+        captions = write_rows(tmp_path / name, [{"id": i, "caption": text} for i, text in enumerate(references)])
+        return command(
+            "--data", write_rows(tmp_path / f"{name}.jsonl", rows), "--captions", captions, out=f"{name}_out"
+        )
+
+    assert "cider" not in figures("one", ["a red car on a road"])
+    assert "needs more than one" in capsys.readouterr().out
+    assert "no spaces" in figures("chinese", ["一辆红色的汽车", "一只猫在睡觉"])["notes"][0]
+    assert "notes" not in figures("english", ["a red car on a road", "a cat that sleeps"])
+
+
+def test_a_bad_row_is_named_in_the_results(command, reader, tmp_path):
+    rows = [
+        {"id": i, "image": f"{i}.png", "questions": [colour(answer)]} for i, answer in enumerate(["red", "red", "pink"])
+    ]
+    captions = write_rows(tmp_path / "captions.jsonl", [{"id": i, "caption": "red"} for i in range(3)])
+    found = command(reader, "--data", write_rows(tmp_path / "val.jsonl", rows), "--captions", captions)
+    assert found["questions"] == 2
+    assert [count for reason, count in found["not_scored"].items() if "pink" in reason] == [1]

@@ -1,19 +1,23 @@
 import random
 import shutil
+import string
 from collections import Counter
 
 import pytest
 import torch
 import transformers
-from helpers import IMAGES, load, relative_error
+from helpers import IMAGES, load, relative_error, tower
+from tokenizers import Tokenizer, models
 
 import reward
 from data import Example, Question, load_examples
 from reward import CANNOT_ANSWER, Reward, Scorer, draw_questions
 from rollout import Caption
 from support.errors import UserError
-from support.reward_spec import parse_reward
+from support.reward_spec import RewardSettings, parse_reward
 from support.scoring import cider, text_metrics
+from support.scoring.answers import write_replies
+from support.scoring.scorer_checks import reading_fault, require_legible
 
 QUESTIONS = (
     Question("What color is the car?", ("red", "blue", "green"), 0),
@@ -28,6 +32,10 @@ def caption(text, tokens=0, finished=True):
     made = Caption(text)
     made.tokens, made.finished = tokens, finished
     return made
+
+
+def reward_for(spec, scorer=None, train=(), **settings):
+    return Reward(RewardSettings(out="", reward=spec, **settings), scorer, None, train)
 
 
 class Oracle:
@@ -45,10 +53,10 @@ class Oracle:
         ]
 
 
-@pytest.mark.parametrize("use_generate", [False, True])
+@pytest.mark.parametrize("sampler", ["fast", "generate"])
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "llama", "mistral", "t5"])
-def test_shared_scoring_equals_one_question_at_a_time(tiny, family, use_generate):
-    scorer = Scorer(load(tiny(family), "scorer", micro_batch_tokens=200), use_generate)
+def test_shared_scoring_equals_one_question_at_a_time(tiny, family, sampler):
+    scorer = Scorer(load(tiny(family), "scorer", micro_batch_tokens=200, sampler=sampler))
     loader = transformers.AutoModelForCausalLM if family != "t5" else transformers.AutoModelForSeq2SeqLM
     model, tokenizer = loader.from_pretrained(tiny(family)), transformers.AutoTokenizer.from_pretrained(tiny(family))
     letters = torch.tensor(
@@ -67,7 +75,7 @@ def test_shared_scoring_equals_one_question_at_a_time(tiny, family, use_generate
                     "decoder_input_ids": torch.tensor([[tokenizer.pad_token_id]]),
                 }
             plain.append(model(**inputs).logits[0, -1, letters].amax(-1))
-    shared = scorer.model.label_logits([scorer.fork(text, QUESTIONS) for text in CAPTIONS], "ABCDE", use_generate)
+    shared = scorer.model.label_logits([scorer.fork(text, QUESTIONS) for text in CAPTIONS], "ABCDE")
     assert relative_error(shared, torch.stack(plain)) < 1e-5
     expected = [int(logits[: len(question.options)].argmax()) for logits, question in zip(plain, QUESTIONS * 4)]
     assert [choice for row in scorer.choose([(text, QUESTIONS) for text in CAPTIONS]) for choice in row] == expected
@@ -76,13 +84,15 @@ def test_shared_scoring_equals_one_question_at_a_time(tiny, family, use_generate
 @pytest.mark.parametrize("family", ["qwen2", "t5"])
 def test_batched_open_answers_equal_single_ones(tiny, family):
     scorer, asked = Scorer(load(tiny(family), "scorer")), (Question("How many?"), Question("What does the sign say?"))
-    together = scorer.write([(text, asked) for text in CAPTIONS], 5)
-    assert together == [[scorer.write([(text, (question,))], 5)[0][0] for question in asked] for text in CAPTIONS]
+    together = write_replies(scorer, [(text, asked) for text in CAPTIONS])
+    assert together == [[write_replies(scorer, [(text, (question,))])[0][0] for question in asked] for text in CAPTIONS]
 
 
 def test_the_caption_is_run_once_and_identical_captions_are_scored_once(tiny):
     scorer, tokens = Scorer(load(tiny("qwen2"), "scorer")), []
-    scorer.model.decoder.embed_tokens.register_forward_hook(lambda _, inputs, __: tokens.append(inputs[0].numel()))
+    scorer.model.hf.get_decoder().embed_tokens.register_forward_hook(
+        lambda _, inputs, __: tokens.append(inputs[0].numel())
+    )
     long = "A street on a sunny day. " * 30
     scorer.choose([(long, QUESTIONS)] * 4)
     assert tokens[0] < 2 * len(scorer.model.prompter.encode([long])[0])
@@ -99,7 +109,7 @@ def test_a_long_caption_is_cut_and_counted_but_never_the_question(tiny, family):
         assert len(prefix) + len(branch) <= 150
         assert "A street on" in text
         assert reward.question_text(question, family != "t5") in text
-    assert Reward({"mcq": 1}, scorer)([EXAMPLE], [[long, caption("short")]]).parts["cut"].tolist() == [[True, False]]
+    assert reward_for("mcq", scorer)([EXAMPLE], [[long, caption("short")]]).cut == {long}
 
 
 @pytest.mark.parametrize("family", ["qwen2", "t5"])
@@ -116,10 +126,35 @@ def test_a_caption_cannot_end_the_scorers_turn(tiny, family):
 
 def test_a_scorer_that_cannot_read_is_refused(tiny):
     scorer = Scorer(load(tiny("qwen2"), "scorer"))
-    with pytest.raises(UserError, match=r"setting scorer: .* would train on noise"):
-        scorer.require_reading()
+    assert "captions that state the answer" in reading_fault(scorer)
     scorer.choose = lambda readings: Oracle().choose([(text.rstrip("."), asked) for text, asked in readings])
-    assert scorer.require_reading() == 1
+    assert reading_fault(scorer) == ""
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        Question("汽车是什么颜色的", ("红色", "蓝色"), 0),
+        Question("What does the sign say?", ("หยุด", "ไป"), 0),
+        Question("गाड़ी किस रंग की है?", accepted=("red",)),
+    ],
+)
+def test_questions_in_a_script_that_the_scorer_lacks_are_refused(tiny, question):
+    scorer = Scorer(load(tiny("t5"), "scorer"))
+    latin = Tokenizer(
+        models.BPE({letter: i for i, letter in enumerate(["<unk>", *string.printable])}, [], unk_token="<unk>")
+    )
+    scorer.model.prompter.tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=latin, unk_token="<unk>")
+    odd_one = Example("2", "", (question,))
+    require_legible(scorer, [EXAMPLE] * 9 + [odd_one])
+    with pytest.raises(UserError, match="setting scorer: .* no tokens for 25% of the questions"):
+        require_legible(scorer, [EXAMPLE, odd_one])
+
+
+@pytest.mark.parametrize("last", ["Both A and B", "All of the above"])
+def test_options_that_refer_to_others_keep_their_order(last):
+    example = Example("1", "", (Question("Which?", ("red", "blue", "green", last), 3),))
+    assert {draw_questions(example, 1, seed).questions for seed in range(20)} == {example.questions}
 
 
 def test_questions_are_drawn_without_replacement_and_shuffled_with_their_answers():
@@ -137,9 +172,9 @@ def test_questions_are_drawn_without_replacement_and_shuffled_with_their_answers
 
 def test_a_weighted_sum_with_right_not_covered_and_wrong():
     captions = [[caption("red DOG e", 10), caption("red CAT", 15), caption("nothing", 30)]]
-    summed = Reward(parse_reward("mcq + 0.2*length - 0.5*wrong"), Oracle(), length_free=10, length_limit=20)
+    summed = reward_for("mcq + 0.2*length - 0.5*wrong", Oracle(), length_free=10, length_limit=20)
     scores = summed([draw_questions(EXAMPLE, 0, 0, cannot_answer=True)], captions)
-    assert scores.parts["not_covered"][0].tolist() == pytest.approx([0, 1 / 3, 1])
+    assert scores.terms["wrong"][0].tolist() == pytest.approx([0, 1 / 3, 0])
     assert scores.total[0].tolist() == pytest.approx([1.2, 1 / 3 + 0.1 - 0.5 / 3, 0])
 
 
@@ -165,19 +200,20 @@ def test_the_reward_setting_as_people_write_it(tmp_path):
 def test_a_failing_reward_stops_the_run(tmp_path, body, message):
     (file := tmp_path / "mine.py").write_text(f"def mine(examples, captions): return {body}")
     with pytest.raises(UserError, match=message):
-        Reward(parse_reward(f"{file}:mine"))([EXAMPLE], [[caption("a"), caption("b")]])
+        reward_for(f"{file}:mine")([EXAMPLE], [[caption("a"), caption("b")]])
 
 
 def test_the_judge_gives_its_expected_score_and_sees_each_image_once(tiny, tmp_path):
     judge, encoded = load(tiny("qwen2_5_vl"), "judge"), []
-    judge.vision[0].register_forward_hook(lambda *_: encoded.append(1))
+    tower(judge).register_forward_hook(lambda *_: encoded.append(1))
     IMAGES[0].save(tmp_path / "a.png")
     example, texts = load_examples(str(tmp_path))[0][0], [*CAPTIONS, CAPTIONS[0]]
     ours = reward.judge_reward(judge, "{caption}: {rate} it", [example], [texts])
     assert len(encoded) == 1
-    for text, value in zip(texts, ours[0]):
-        logits = judge.label_logits([judge.fork(IMAGES[0], [f"{text}: {{rate}} it"], "Score: ")], "12345", True)
-        assert value.item() == pytest.approx((logits[0].softmax(0) @ torch.arange(5.0)).item() / 4, abs=1e-5)
+    plain = load(tiny("qwen2_5_vl"), "judge", sampler="generate")
+    for text, value in zip(texts, ours, strict=True):
+        logits = plain.label_logits([plain.prompter.fork(IMAGES[0], [f"{text}: {{rate}} it"], "Score: ")], "12345")
+        assert value == pytest.approx((logits[0].softmax(0) @ torch.arange(5.0)).item() / 4, abs=1e-5)
 
 
 def random_references(images):
@@ -204,18 +240,18 @@ def test_cider_equals_pycocoevalcap():
 def test_as_a_reward_cider_counts_the_end_as_a_word_unless_the_caption_was_cut_off():
     references = random_references(20)
     spelt = [[f"{text} fin" for text in group] for group in references]
-    with_end, plain = cider.Cider(references, count_end=True), cider.Cider(spelt, count_end=False)
+    with_end = reward_for("cider", train=[Example("", "", (), tuple(group)) for group in references])
+    plain = cider.Cider(spelt, count_end=False)
     for group, spelt_group in zip(references, spelt):
         captions = [[caption(group[0]), caption(group[0], finished=False)]]
-        [scores] = reward.cider_reward(with_end, [Example("1", "", (), tuple(group))], captions)
+        [scores] = with_end([Example("1", "", (), tuple(group))], captions).total.tolist()
         assert scores == pytest.approx([plain.score(spelt_group[0], spelt_group), plain.score(group[0], spelt_group)])
 
 
 @pytest.mark.skipif(not shutil.which("java"), reason="METEOR needs Java")
 def test_bcmr_is_the_papers_sum():
     example = Example("1", "", (), ("a cat sits on the red mat",))
-    metric = cider.Cider([example.captions, ["a dog"]], count_end=True)
-    scores = Reward(parse_reward("bcmr"), cider=metric)(
+    scores = reward_for("bcmr", train=[example, Example("2", "", (), ("a dog",))])(
         [example], [[caption("A cat sits on the red mat."), caption("")]]
     )
     assert scores.total[0].tolist() == pytest.approx([0.5 + 0.5 + 1 + 1 + 10 + 5 + 2, 0], abs=1e-4)

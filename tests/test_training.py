@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import sys
 
 import pytest
 import torch
@@ -15,18 +16,20 @@ from helpers import (
     relative_error,
     same_weights,
     settings_from,
+    step_gradient,
+    take_step,
+    tower,
     train,
     trainer_from,
     weights,
     write_data,
 )
 
-import model
 import train_grpo
 from support.errors import UserError
 from support.images import open_image
-from support.optimizer import Optimizer
-from train_grpo import learning_rate, token_losses
+from support.runs.step_log import StepLog
+from train_grpo import Tokens, group_relative, learning_rate, token_losses
 
 
 def fixed_rollout(trainer):
@@ -42,7 +45,7 @@ def fixed_rollout(trainer):
 
 def raw_gradient(trainer, batch, rollout, advantages):
     trainer.optimizer.step = lambda lr: 0.0
-    trainer.update(batch.prompts, rollout, advantages * rollout.mask, 0.0)
+    trainer.update(batch.prompts, rollout, advantages * rollout.mask, 0.0, StepLog())
     return torch.cat([part.flatten() for part in trainer.optimizer.gradients.values()])
 
 
@@ -60,7 +63,7 @@ def test_the_gradient_equals_trls(flags, tiny, family, average):
     move_reference(trainer.reference.hf)
     batch, rollout, _ = fixed_rollout(trainer)
     rewards = torch.tensor([[0.2, 0.9, 0.4], [1.0, 0.0, 0.0]])
-    advantages = trainer.estimator(rewards, rollout, batch.prompts, batch.seeds, None, 0).to(rollout.logprobs)
+    advantages = group_relative(rewards)[..., None].to(rollout.logprobs)
 
     theirs = trl_peer.trl_trainer(
         trainer.settings, trainer.train, lambda **_: rewards.flatten().tolist(), rows=6, max_steps=1, max_grad_norm=0
@@ -101,7 +104,7 @@ def test_skipping_captions_without_advantage_and_junk_in_masked_slots_change_not
 
     rollout.logprobs[~rollout.mask], rollout.tokens[~rollout.mask] = -torch.inf, trainer.policy.hf.config.image_token_id
     encoded = []
-    trainer.policy.vision[0].register_forward_hook(lambda *_: encoded.append(1))
+    tower(trainer.policy).register_forward_hook(lambda *_: encoded.append(1))
     assert relative_error(raw_gradient(trainer, batch, rollout, advantages), gradient(plain.hf)) < 1e-5
     assert len(encoded) == 1
 
@@ -111,7 +114,8 @@ def test_clipping_cuts_the_gradient_only_past_the_bound_that_the_advantage_pushe
     ratios = torch.tensor([1.4, 1.25, 0.8, 1.4, 0.95, 0.85, 0.5])
     advantages, forced = torch.tensor([2.0, 2, 2, -1, -1, -1, 0]), torch.arange(7) == 6
     logprobs = ratios.log().requires_grad_()
-    loss, _, clipped = token_losses(logprobs, torch.zeros(7), logprobs.detach(), advantages, forced, settings)
+    tokens = Tokens(logprobs, torch.zeros(7), logprobs.detach(), advantages, None, forced, None)
+    loss, _, clipped = token_losses(tokens, settings)
     loss.sum().backward()
     assert loss.tolist() == pytest.approx([-2.6, -2.5, -1.6, 1.4, 0.95, 0.9, math.log(2)])
     assert logprobs.grad.tolist() == pytest.approx([0, -2.5, -1.6, 1.4, 0.95, 0, -1])
@@ -122,9 +126,8 @@ def test_the_kl_term_measures_the_reverse_kl_and_has_the_forward_kls_gradient(fl
     logits = torch.tensor([0.3, -1, 2, 0, 0.5, -0.2], requires_grad=True)
     policy, reference = logits.log_softmax(0), torch.tensor([1.0, 0, 0, -2, 0.5, 1]).log_softmax(0)
     nothing = torch.zeros(6)
-    loss, _, _ = token_losses(
-        policy, policy.detach(), reference, nothing, nothing.bool(), settings_from(flags(kl_coef=1))
-    )
+    tokens = Tokens(policy, policy.detach(), reference, nothing, None, nothing.bool(), None)
+    loss = token_losses(tokens, settings_from(flags(kl_coef=1))).total
     expected_loss = policy.exp().detach() @ loss
     torch.testing.assert_close(expected_loss, policy.exp() @ (policy - reference))
     [ours] = torch.autograd.grad(expected_loss, logits, retain_graph=True)
@@ -137,55 +140,6 @@ def test_warm_up_and_cosine(flags):
     assert 0 < learning_rate(11, settings) < 0.03
 
 
-def test_a_constant_gradient_moves_bf16_weights_by_steps_times_lr():
-    layer = torch.nn.Linear(4, 4, bias=False, dtype=torch.bfloat16)
-    layer.weight.data.fill_(0.02)
-    start, optimizer = layer.weight.float().clone(), Optimizer(layer)
-    for _ in range(1000):
-        layer.weight.sum().backward()
-        optimizer.step(1e-6)
-    torch.testing.assert_close(start - layer.weight.float(), torch.full((4, 4), 1e-3), atol=7e-5, rtol=0)
-
-
-def test_the_optimizer_equals_torchs_adamw_with_clipping():
-    ours, theirs = (torch.manual_seed(0) and torch.nn.Linear(5, 3) for _ in range(2))
-    optimizer, plain = Optimizer(ours, 2.0), torch.optim.AdamW(theirs.parameters(), 0.1, (0.9, 0.95), weight_decay=0)
-    for scale in (0.01, 10, 1):
-        inputs = torch.randn(4, 5)
-        for layer in (ours, theirs):
-            (layer(inputs).square().sum() * scale).backward()
-        assert optimizer.step(0.1) == pytest.approx(torch.nn.utils.clip_grad_norm_(theirs.parameters(), 2.0).item())
-        plain.step()
-        plain.zero_grad()
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
-
-
-def test_a_weight_that_a_step_does_not_reach_has_no_gradient_left_from_the_last():
-    layer = torch.nn.Linear(2, 2)
-    optimizer = Optimizer(layer)
-    (layer.weight.sum() + 5 * layer.bias.sum()).backward()
-    optimizer.step(0.1)
-    for _ in range(3):
-        layer.weight.sum().backward()
-    assert [optimizer.step(0.1), optimizer.step(0.1)] == [6, 0]
-
-
-def test_a_non_finite_gradient_skips_the_step_and_several_stop_the_run():
-    layer = torch.nn.Linear(2, 2)
-    before, optimizer = layer.weight.clone(), Optimizer(layer)
-
-    def step(scale):
-        (layer.weight.sum() * scale).backward()
-        return optimizer.step(0.1)
-
-    assert [step(math.nan), step(math.inf)] == [None, None]
-    assert torch.equal(layer.weight, before)
-    assert step(1) == 2
-    assert [step(math.nan) for _ in range(4)] == [None] * 4
-    with pytest.raises(UserError, match="5 gradients in a row"):
-        step(math.nan)
-
-
 @pytest.mark.parametrize("freeze_vision", [False, True])
 @pytest.mark.parametrize("family", [*FAMILIES, "llava"])
 def test_a_run_moves_the_right_weights_and_leaves_a_plain_model(flags, tiny, family, freeze_vision):
@@ -196,9 +150,9 @@ def test_a_run_moves_the_right_weights_and_leaves_a_plain_model(flags, tiny, fam
     assert moved == text if freeze_vision else len(moved - text) > len(before.keys() - text) / 3 and moved > text
 
 
-def test_training_raises_the_reward_and_logs_every_figure(flags, data):
+def test_training_raises_the_reward_and_logs_every_figure(flags, held_out):
     changes = {"reward": "tests/helpers.py:vowels + 0*mcq", "group_size": 8, "lr": 1e-2, "cannot_answer": True}
-    out = train(flags(**changes, steps=12, eval_data=data, eval_every=5, updates_per_rollout=2))
+    out = train(flags(**changes, steps=12, eval_data=held_out, eval_every=5, updates_per_rollout=2))
     rows = read_rows(out / "metrics.jsonl")
     assert [row["step"] for row in rows] == [*range(1, 13)]
     assert rows[-1]["reward"] > 2 * rows[0]["reward"]
@@ -212,6 +166,7 @@ def test_training_raises_the_reward_and_logs_every_figure(flags, data):
         "entropy",
         "kl",
         "grad_norm",
+        "peak_memory_gb",
         "seconds",
         "seconds_sample",
         "seconds_update",
@@ -219,19 +174,45 @@ def test_training_raises_the_reward_and_logs_every_figure(flags, data):
         assert all(math.isfinite(row[name]) for row in rows)
     assert [row["step"] for row in read_rows(out / "eval.jsonl")] == [0, 5, 10, 12]
     assert settings_from(["--config", str(out / "config.yaml")]) == settings_from(
-        flags(**changes, steps=12, eval_data=data, eval_every=5, updates_per_rollout=2)
+        flags(**changes, steps=12, eval_data=held_out, eval_every=5, updates_per_rollout=2)
     )
 
 
 def test_both_samplers_train_the_same_model(flags, tmp_path):
-    fast, plain = (train(flags(sampler=kind, out=tmp_path / kind, lr=1e-4)) for kind in ("fast", "generate"))
-    assert same_weights(fast / "final", plain / "final")
+    start = weights(settings_from(flags()).policy)
+
+    def change(kind):
+        trained = weights(train(flags(sampler=kind, out=tmp_path / kind, lr=1e-4)) / "final")
+        return torch.cat([(trained[name] - start[name]).flatten() for name in start if "k_proj.bias" not in name])
+
+    assert relative_error(change("fast"), change("generate")) < 0.01  # Adam magnifies the rounding of tiny gradients
 
 
-def test_remembering_frozen_features_changes_nothing(flags, tmp_path, monkeypatch, data):
-    options = {"freeze_vision": True, "steps": 4, "eval_data": data}
+@pytest.mark.parametrize("changes", [{}, {"lora_rank": 2, "checkpointing": True}, {"advantage": "learned"}], ids=str)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_plain_step_enters_no_file_of_the_engine_and_has_the_fast_paths_gradient(flags, tiny, family, changes):
+    options = {"policy": tiny(family), "baseline_warmup": 0, **changes}
+    fast, plain = (trainer_from(flags(**options, sampler=kind)) for kind in ("fast", "generate"))
+
+    def gradient_and_engine_files(trainer):
+        entered = set()
+        sys.setprofile(lambda frame, *_: entered.add(frame.f_code.co_filename))
+        try:
+            found = step_gradient(trainer)
+        finally:
+            sys.setprofile(None)
+        return found, {name for name in entered if name.startswith(str(ROOT / "engine"))}
+
+    (ours, fast_files), (theirs, plain_files) = map(gradient_and_engine_files, (fast, plain))
+    assert len(fast_files) > 3
+    assert plain_files == set()
+    assert relative_error(ours, theirs) < 1e-4
+
+
+def test_remembering_frozen_features_changes_nothing(flags, tmp_path, monkeypatch, held_out):
+    options = {"freeze_vision": True, "steps": 4, "eval_data": held_out}
     remembered = train(flags(**options))
-    monkeypatch.setattr(model.Model, "remember", lambda _, image, prefix: prefix)
+    monkeypatch.setattr("engine.towers.REMEMBERED_BYTES", 0)
     assert same_weights(remembered / "final", train(flags(**options, out=tmp_path / "plain")) / "final")
 
 
@@ -250,17 +231,18 @@ def test_each_place_in_each_step_has_a_seed_of_its_own(flags):
 
 
 def test_a_fault_in_the_sampler_stops_the_run(flags, monkeypatch):
-    monkeypatch.setattr("engine.cache.Cache.recorders", lambda _, attend, first: [attend] * 2)
+    trainer = trainer_from(flags())  # the start-up check would have caught it
+    monkeypatch.setattr("engine.kv_cache.KVCache.recorders", lambda _, attend, first_prompt: [attend] * 2)
     with pytest.raises(UserError, match="a fast path is wrong"):
-        train(flags())
+        take_step(trainer)
 
 
 @pytest.mark.parametrize(
     "config", sorted(path.stem for path in (ROOT / "configs").glob("*.yaml") if "generate" not in path.stem)
 )
-def test_every_config_trains(config, tiny, data, tmp_path):
+def test_every_config_trains(config, tiny, data, tmp_path, held_out):
     small = {"policy": tiny("qwen2_5_vl"), "scorer": tiny("t5"), "judge": tiny("idefics3"), "train_data": data}
-    small |= {"eval_data": data, "out": tmp_path, "steps": 2, "images_per_step": 2, "max_new_tokens": 8}
+    small |= {"eval_data": held_out, "out": tmp_path, "steps": 2, "images_per_step": 2, "max_new_tokens": 8}
     small |= {"max_image_tokens": 16, "check_scorer": False}
     out = train(["--config", config, *(f"--{name}={value}" for name, value in small.items())])
     assert [row["step"] for row in read_rows(out / "metrics.jsonl")] == [1, 2]
@@ -286,13 +268,16 @@ def test_an_unreadable_image_is_named_and_skipped_and_many_stop_the_run(flags, t
     assert sum(row["reward"] is None for row in read_rows(out / "metrics.jsonl")) == 1
     for name in "23":
         shutil.copy(tmp_path / "data/1.png", tmp_path / f"data/{name}.png")
-    with pytest.raises(UserError, match="3 images of train_data were unreadable"):
+    with pytest.raises(UserError, match="3 of the .* images read from train_data were unreadable"):
         train(flags(train_data=data, out=tmp_path / "other"))
 
 
-@pytest.mark.parametrize(("method", "setting"), [("prefill", "sampling_tokens"), ("logprobs", "micro_batch_tokens")])
+@pytest.mark.parametrize(
+    ("method", "setting"),
+    [("rollout.Sampler.blocks", "sampling_tokens"), ("model.Model.predict", "micro_batch_tokens")],
+)
 def test_out_of_memory_names_the_setting_to_lower(flags, monkeypatch, method, setting):
-    monkeypatch.setattr(model.Model, method, lambda *_: torch.empty(2**50))
+    monkeypatch.setattr(method, lambda *_, **__: torch.empty(2**50))
     monkeypatch.setattr("sys.argv", ["train_grpo.py", *flags(ranks=1)])
     with pytest.raises(UserError, match=f"out of memory: lower --{setting}"):
         train_grpo.command()

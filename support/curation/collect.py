@@ -12,10 +12,10 @@ from model import Model
 from support import ranks
 from support.curation import image_checks
 from support.curation.copies import Signature, find_copies
-from support.curation.stage import Dropped, Finding, Outcome, StageSettings, by_id, in_batches
+from support.curation.stage import Dropped, Outcome, StageSettings, by_id, in_batches, load_vlm
 from support.errors import UserError
 from support.readers.splits import in_split
-from support.runs.journal import Journal
+from support.runs.journal import Finding, Journal
 from support.settings import setting
 
 EVIDENCE = ("size", "detail", "unsafe", "like", "difference", "similarity", "error")
@@ -32,13 +32,19 @@ class Collect(StageSettings):
     similarity: float = setting(0.5, "the embeddings' cosine from which a crop is looked for", most=1, may_change=True)
     eval_data: list[str] = setting((), "evaluation sets: copies of their images are dropped", may_change=True)
 
+    def models(self) -> dict[str, str]:
+        return {"embedder": self.embedder} | ({"model": self.model} if self.model else {})
+
 
 def collect(settings: Collect, examples: list[Example], journal: Journal) -> Iterator[Outcome]:
     held_out = load_held_out(settings)
     inspector = Inspector(settings, set(by_id(held_out)))
     pending = journal.pending(by_id(held_out + examples), redo=inspector.is_incomplete)
     inspector.earlier = journal.results()
-    journal.record(in_batches(pending, inspector.examine), len(pending), "collecting")
+    if settings.model and any(example.id not in inspector.held_out for example in pending):
+        inspector.vlm = load_vlm(settings.model, settings)
+    mine = ranks.share(pending)
+    journal.record(in_batches(mine, inspector.examine), len(mine), "collecting")
     findings = journal.results()
     if ranks.rank() > 0:
         return
@@ -65,8 +71,9 @@ def load_held_out(settings: Collect) -> list[Example]:
     """The images of every evaluation set, under ids that name the set."""
     held_out = []
     for source in dict.fromkeys(settings.eval_data):
-        examples = load_and_report(source, settings.image_root)
-        if settings.split and os.path.realpath(source) == os.path.realpath(settings.data):
+        is_data = os.path.realpath(source) == os.path.realpath(settings.data)
+        examples = load_and_report(source, settings.image_root, fields=settings.fields)
+        if settings.split and is_data:
             examples = [example for example in examples if not in_split(example.split, settings.split)]
             if not examples:
                 raise UserError(f"setting eval_data: {source} has no images outside the split {settings.split}")
@@ -114,14 +121,11 @@ class Inspector:
         self.settings = settings
         self.held_out = held_out
         self.earlier: dict[str, Finding] = {}
+        self.vlm: Model | None = None
 
     @cached_property
     def embedder(self) -> image_checks.Embedder:
         return image_checks.Embedder(self.settings.embedder, self.settings.precision)
-
-    @cached_property
-    def vlm(self) -> Model:
-        return Model(self.settings.model, "model", self.settings)
 
     def is_incomplete(self, finding: Finding) -> bool:
         """As when an image was too small for the models to see, and `min_side` is now lower."""
@@ -140,7 +144,7 @@ class Inspector:
             to_embed.append((finding, image))
 
             earlier = self.earlier.get(example.id, {})
-            if "unsafe" in earlier and self.is_incomplete(earlier) and earlier["detail"] == finding["detail"]:
+            if "unsafe" in earlier:
                 finding["unsafe"] = earlier["unsafe"]  # the VLM's verdict is the costly part
             elif self.settings.model and example.id not in self.held_out:
                 to_ask.append((finding, image))
@@ -157,8 +161,9 @@ class Inspector:
             finding["embedding"] = embedding
 
     def add_verdicts(self, wanted: list[tuple[Finding, Image]]) -> None:
-        forks = [self.vlm.fork(image, [self.settings.unsafe_prompt]) for _, image in wanted]
-        logits = self.vlm.label_logits(forks, ["Yes", "No"], self.settings.sampler == "generate")
+        assert self.vlm
+        forks = [self.vlm.prompter.fork(image, [self.settings.unsafe_prompt]) for _, image in wanted]
+        logits = self.vlm.label_logits(forks, ["Yes", "No"])
         yes_probabilities = logits.softmax(-1)[:, 0].tolist()
         for (finding, _), yes in zip(wanted, yes_probabilities):
             finding["unsafe"] = yes

@@ -10,9 +10,11 @@ from PIL.Image import Image
 from data import Example, Question
 from model import Model
 from reward import likeliest_options, question_text
+from support import ranks
 from support.batching import chunks, derive_seed
-from support.curation.stage import Dropped, Finding, Outcome, StageSettings, by_id, in_batches
-from support.runs.journal import Journal
+from support.curation.stage import Dropped, Outcome, StageSettings, by_id, in_batches, load_vlm
+from support.runs.journal import Finding, Journal
+from support.scoring.answers import multiple_choice
 from support.settings import setting
 
 
@@ -24,17 +26,21 @@ class Filter(StageSettings):
     max_without_image: float = setting(0.25, "a question's most accuracy without the image", most=1, may_change=True)
     min_questions: int = setting(2, "drop images that are left with fewer questions", least=1, may_change=True)
 
+    def models(self) -> dict[str, str]:
+        return {"model": self.model}
+
 
 def filter_questions(settings: Filter, examples: list[Example], journal: Journal) -> Iterator[Outcome]:
     to_ask = []
     for example in examples:
         if multiple_choice(example):
             to_ask.append(replace(example, questions=multiple_choice(example)))
-    pending = journal.pending(by_id(to_ask))
+    pending = journal.pending(by_id(to_ask), reads_questions=True)
     if pending:
-        vlm = Model(settings.model, "model", settings)
+        vlm = load_vlm(settings.model, settings)
         examine = partial(two_sided_accuracy, vlm, settings)
-        journal.record(in_batches(pending, examine), len(pending), "filtering")
+        mine = ranks.share(pending)
+        journal.record(in_batches(mine, examine), len(mine), "filtering")
 
     findings = journal.results()
     for example in examples:
@@ -43,10 +49,6 @@ def filter_questions(settings: Filter, examples: list[Example], journal: Journal
             yield Dropped(example, finding["drop"], {"error": finding["error"]})
         else:
             yield from sort_questions(example, finding, settings)
-
-
-def multiple_choice(example: Example) -> tuple[Question, ...]:
-    return tuple(question for question in example.questions if question.options)
 
 
 def sort_questions(example: Example, finding: Finding, settings: Filter) -> Iterator[Outcome]:
@@ -112,9 +114,9 @@ def accuracies(
     forks, questions = [], []
     for image, orders in zip(images, asked):  # the image is one prefix for all its questions
         texts = [question_text(order) for order in orders]
-        forks.append(vlm.fork(image, texts, "Answer:"))
+        forks.append(vlm.prompter.fork(image, texts, "Answer:"))
         questions += orders
-    choices = iter(likeliest_options(vlm, forks, questions, settings.sampler == "generate"))
+    choices = iter(likeliest_options(vlm, forks, questions))
 
     shares = []
     for orders in asked:

@@ -6,17 +6,17 @@ from functools import partial
 from itertools import takewhile
 
 from data import Example, Question
-from evaluate import prepare_prompts
-from model import Model
 from rollout import Sampler
-from support.batching import chunks, derive_seed, prefetched
+from support import ranks
+from support.batching import derive_seed
 from support.curation import reasoning
 from support.curation.question_parser import CUT_OFF, parse_questions
 from support.curation.server import NoReply, Reply, Server, concurrently
-from support.curation.stage import Dropped, Finding, Outcome, StageSettings, by_id, unreadable
+from support.curation.stage import Dropped, Outcome, StageSettings, by_id, load_vlm, unreadable
 from support.errors import UserError
+from support.forks import prompt_batches
 from support.images import UnreadableImage, open_image
-from support.runs.journal import Journal
+from support.runs.journal import Finding, Journal
 from support.settings import setting
 
 NO_REPLY = "no reply from the server"
@@ -46,7 +46,10 @@ class Generate(StageSettings):
     temperature: float = setting(0.7, "the sampling temperature", least=0.01)
     max_new_tokens: int = setting(1024, "tokens in the longest reply", least=1, may_change=True)
 
-    def __post_init__(self) -> None:
+    def models(self) -> dict[str, str]:
+        return {} if self.server else {"model": self.model}
+
+    def check(self) -> None:
         if self.server and self.reply_start:
             raise UserError("setting reply_start works only with a local model, not with server")
 
@@ -55,12 +58,13 @@ def generate(settings: Generate, examples: list[Example], journal: Journal) -> I
     prompt = settings.prompt.replace("{count}", str(settings.questions))
     pending = journal.pending(by_id(examples), redo=partial(needs_asking_again, settings))
     tried_before = set(journal.results())
+    mine = ranks.share(pending)
     if pending:
         if settings.server:
-            written = served_replies(settings, pending, prompt, tried_before)
+            written = served_replies(settings, mine, prompt, tried_before)
         else:
-            written = local_replies(settings, pending, prompt)
-        journal.record(written, len(pending), "generating")
+            written = local_replies(settings, mine, prompt)
+        journal.record(written, len(mine), "generating")
 
     findings = journal.results()
     thinks_first = opens_reasoning_itself(findings)
@@ -75,9 +79,7 @@ def generate(settings: Generate, examples: list[Example], journal: Journal) -> I
 
 
 def needs_asking_again(settings: Generate, finding: Finding) -> bool:
-    if "cut_off" in finding:
-        return finding["max_new_tokens"] < settings.max_new_tokens
-    return "error" in finding
+    return "cut_off" in finding and finding["max_new_tokens"] < settings.max_new_tokens
 
 
 def opens_reasoning_itself(findings: dict[str, Finding]) -> bool:
@@ -122,19 +124,17 @@ def as_finding(replies: list[Reply], settings: Generate) -> Finding:
 
 
 def local_replies(settings: Generate, examples: Sequence[Example], prompt: str) -> Iterator[tuple[str, Finding]]:
-    vlm = Model(settings.model, "model", settings)
-    sampler = Sampler(vlm, settings.max_new_tokens, settings.temperature, settings.sampler, settings.sampling_tokens)
+    vlm = load_vlm(settings.model, settings, REPLIES_PER_BATCH, settings.max_new_tokens)
+    sampler = Sampler(vlm, settings.max_new_tokens, settings.temperature)
     tokenizer = vlm.prompter.tokenizer
 
-    prepare = partial(prepare_prompts, vlm, instruction=prompt, reply=settings.reply_start)
-    batches = chunks(examples, max(1, REPLIES_PER_BATCH // settings.replies))
-    for ready, failed in prefetched(prepare, batches):
-        for example, cause in failed:
+    images_per_batch = max(1, REPLIES_PER_BATCH // settings.replies)
+    for batch in prompt_batches(examples, images_per_batch, vlm.prompter, prompt, settings.reply_start):
+        for example, cause in batch.unreadable:
             yield example.id, unreadable(cause)
-        prompts = [prefix for _, prefix in ready]
-        seeds = [derive_seed(settings.seed, example.id) for example, _ in ready]
-        rollout = sampler.sample(prompts, settings.replies, seeds)
-        for row, (example, _) in enumerate(ready):
+        seeds = [derive_seed(settings.seed, example.id) for example in batch.examples]
+        rollout = sampler.sample(batch.prompts, settings.replies, seeds)
+        for row, example in enumerate(batch.examples):
             replies = []
             for tokens, mask, caption in zip(rollout.tokens[row], rollout.mask[row], rollout.captions[row]):
                 # Decoded again, because a caption has lost the space that joins it to the given start.

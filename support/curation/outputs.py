@@ -1,12 +1,12 @@
 """Writes a stage's output files, but never over the user's edits to them."""
 
-import hashlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from support import files
 from support.errors import UserError
+from support.files import digest
 
 
 def write_outputs(outputs: Mapping[Path, Iterable[Any]], progress: Path) -> None:
@@ -41,8 +41,3 @@ def needs_writing(path: Path, new_digest: str, written: list[str]) -> bool:
 
 def record_of(path: Path, progress: Path) -> Path:
     return progress / f"written-{path.name}"
-
-
-def digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -9,26 +9,30 @@ from typing import Any, NamedTuple
 from PIL.Image import Image
 
 from data import Example, load_and_report, to_row
-from support import files, ranks
+from model import Model
+from support import preflight, ranks
 from support.batching import chunks, prefetched
 from support.curation.outputs import write_outputs
 from support.errors import UserError
 from support.images import UnreadableImage, open_image
-from support.runs.journal import Journal
-from support.settings import CommonSettings, identity, setting
+from support.runs import validity
+from support.runs.journal import Finding, Journal
+from support.settings import CommonSettings, setting
 
 IMAGES_PER_BATCH = 16
 
-# What a stage learnt about one image, as the journal holds it. "drop" is the reason, where that settles it.
-# "error" marks a failure, which the next run tries again.
-Finding = dict[str, Any]
+# In a finding, "drop" is the reason to drop the image, where that is settled.
 Examine = Callable[[list[Example], list[Image]], list[Finding]]
 
 
 @dataclass(kw_only=True)
 class StageSettings(CommonSettings):
-    data: str = setting(MISSING, "a data file, a folder of images or a hub data set id")
+    data: str = setting(MISSING, "a data file, a folder of images or a hub data set id", section="This stage")
     split: str = setting("", "the split to take, in files that have splits; empty: all rows")
+
+    def models(self) -> dict[str, str]:
+        """Those that the stage runs on this machine, by the setting that names each."""
+        return {}
 
 
 class Dropped(NamedTuple):
@@ -58,9 +62,10 @@ def run_stage(stage: str, work: Work, settings: StageSettings) -> Tally | None:
     progress = out.with_name(f".{out.name}.progress")
 
     must_exist = stage != "collect"  # which drops a missing image itself
-    examples = load_and_report(settings.data, settings.image_root, settings.split, check_images=must_exist)
-    this_job = {"stage": stage, **identity(settings), "the content of data": files.fingerprint(examples)}
-    with Journal(progress, this_job, [out, dropped_file]) as journal:
+    examples = load_and_report(settings.data, settings.image_root, settings.split, must_exist, settings.fields)
+    this_job = {"stage": stage} | validity.identity(settings, settings.models())
+    version_1 = {"the content of data": validity.data_digest(examples)}
+    with Journal(progress, this_job, [out, dropped_file], version_1) as journal:
         outcomes = list(work(settings, examples, journal))
         if ranks.rank() > 0:
             return None
@@ -79,6 +84,14 @@ def run_stage(stage: str, work: Work, settings: StageSettings) -> Tally | None:
     for (what, reason), count in sorted(tally.dropped.items()):
         print(f"  dropped {count:,} {what}: {reason}")
     return tally
+
+
+def load_vlm(name: str, settings: StageSettings, rows: int = 0, new_tokens: int = 0) -> Model:
+    """Every rank calls this, with work or without: they check the model together."""
+    preflight.check_inference(settings, {"model": name}, rows, new_tokens)
+    vlm = Model(name, "model", settings)
+    preflight.say_what_is_on(vlm)
+    return vlm
 
 
 def dropped_row(drop: Dropped, folder: Path) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, TextIO
 
 from support.errors import UserError
@@ -41,7 +41,7 @@ class Tally:
                 raise UserError(f"{source}: {bad:,} of {total:,} {kind}s cannot be read. The first is {first}")
 
 
-def describe(counts: Counter[str]) -> str:
+def describe(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {what}" for what, count in counts.items())
 
 

@@ -11,7 +11,8 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from support import files, loading, ranks
+from model import Model
+from support import files, lora, ranks
 from support.errors import UserError
 from support.optimizer import Optimizer
 
@@ -20,9 +21,9 @@ MANIFEST = "caprl.json"
 TRAINED_WITH = ("instruction", "max_new_tokens", "max_image_tokens")  # saved, so that evaluation can use the same
 
 
-def read_manifest(path: Path) -> dict[str, Any]:
+def read_manifest(path: Path, newest_version: int = FORMAT_VERSION) -> dict[str, Any]:
     manifest = files.read_json(path)
-    if manifest.get("format_version", 0) > FORMAT_VERSION:
+    if manifest.get("format_version", 0) > newest_version:
         raise UserError(f"{path} has format version {manifest['format_version']}; it needs a newer nano-caprl")
     return manifest
 
@@ -31,12 +32,18 @@ def step_of(folder: Path) -> int:
     return read_manifest(folder / MANIFEST).get("step", 0)
 
 
+def trained_with(policy: Path) -> dict[str, Any]:
+    """The instruction and limits that one of our own policies was trained with."""
+    manifest = read_manifest(policy / MANIFEST)
+    return {name: manifest[name] for name in TRAINED_WITH if name in manifest}
+
+
 def listed(out: Path) -> list[Path]:
     """Oldest first."""
     return sorted((folder for folder in out.glob("checkpoints/step-*") if step_of(folder)), key=step_of)
 
 
-def save(folder: Path, policy: Any, optimizers: Mapping[str, Optimizer], manifest: Mapping[str, Any]) -> None:
+def save(folder: Path, policy: Model, optimizers: Mapping[str, Optimizer], manifest: Mapping[str, Any]) -> None:
     """Every rank calls this. The policy lies at the top of `folder`, where from_pretrained looks."""
     draft = folder.with_name(".draft")
 
@@ -48,7 +55,11 @@ def save(folder: Path, policy: Any, optimizers: Mapping[str, Optimizer], manifes
         for name, optimizer in optimizers.items():
             optimizer.save(draft / name)
         if ranks.rank() == 0:
-            loading.save_pretrained(policy.hf, policy.prompter.processor, draft)
+            if policy.adapters:
+                lora.save_merged(policy.hf, draft)
+            else:
+                policy.hf.save_pretrained(draft)
+            policy.prompter.processor.save_pretrained(draft)
             files.write_json(draft / MANIFEST, {"format_version": FORMAT_VERSION, **manifest})
 
     try:

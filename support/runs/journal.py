@@ -1,63 +1,119 @@
-"""Long jobs over many items: spread over the ranks, with progress, and continued after a kill.
+"""Long jobs over many images: spread over the ranks, with progress, and continued after a kill.
 
-Each rank appends a line per finished item to a file of its own, so any number of ranks can take the job up again.
+Each rank appends a line per finished image to a file of its own, so any number of ranks can take the job up again.
 """
 
+import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
+from data import Example
 from support import files, ranks
-from support.runs.checkpoints import FORMAT_VERSION, read_manifest
 from support.errors import UserError
-from support.settings import require_same
+from support.runs import validity
+from support.runs.checkpoints import read_manifest
 
-Item = TypeVar("Item")
+FORMAT_VERSION = 2  # version 1 had no stamps
+Finding = dict[str, Any]  # what the job learnt about one image; "error" in it marks a failure
+
+
+class Entry(NamedTuple):
+    id: str
+    finding: Finding
+    stamp: Sequence[str] = ()  # of the image
+    questions: str = ""  # their digest, in a job that reads them
 
 
 class Journal(ExitStack):
-    def __init__(self, folder: Path, identity: Mapping[str, Any], outputs: Sequence[Path]) -> None:
-        """`outputs` are the files that the job will write. They are refused if they exist and are not this job's."""
-        super().__init__()
-        self.folder, self.identity = folder, identity
-        with files.closing_on_error(self):
-            self.done = ranks.on_first(lambda: self.claim(outputs))
+    def __init__(
+        self, folder: Path, identity: validity.Identity, outputs: Sequence[Path], version_1: validity.Identity
+    ) -> None:
+        """`outputs` are the files that the job will write. They are refused if they exist and are not this job's.
 
-    def claim(self, outputs: Sequence[Path]) -> set[str]:
+        `version_1` is what that format recorded in place of stamps. Its entries are taken over if that still holds.
+        """
+        super().__init__()
+        self.folder = folder
+        self.examples: Mapping[str, Example] = {}
+        self.reads_questions = False
+        with files.closing_on_error(self):
+            ranks.on_first(lambda: self.claim(identity, outputs, version_1))
+
+    def claim(self, identity: validity.Identity, outputs: Sequence[Path], version_1: validity.Identity) -> None:
         self.enter_context(files.lock(self.folder))
-        for path in self.folder.glob("rank-*.jsonl"):
-            files.write_lines(path, files.read_lines(path))  # without the line that a kill may have torn
-        done, before = set(self.read()), read_manifest(self.folder / "job.json")
+        before = read_manifest(self.folder / "job.json", FORMAT_VERSION)
         taken = [path for path in outputs if path.exists()]
         if taken and not before:
             raise UserError(f"{taken[0]} exists and was not written by this job; choose another --out")
-        if done or taken:
-            require_same(before["identity"], self.identity, outputs[0])
-        files.write_json(self.folder / "job.json", {"format_version": FORMAT_VERSION, "identity": self.identity})
-        return done
+        has_work = any(path.stat().st_size for path in self.paths())
+        if before and (has_work or taken):
+            validity.require_none(validity.changes(before["identity"], identity | version_1), outputs[0])
+        files.write_json(self.folder / "job.json", {"format_version": FORMAT_VERSION, "identity": identity})
 
-    def pending(self, items: Mapping[str, Item], redo: Callable[[Any], bool] | None = None) -> Sequence[Item]:
-        """This rank's share of the items that are not yet done, or whose finding `redo` asks to have again."""
-        if redo:
-            self.done -= {key for key, finding in self.read().items() if redo(finding)}
-            ranks.gather(None)  # no rank may add a finding while another still reads
-        left = [item for key, item in items.items() if key not in self.done]
-        if len(left) < len(items):
-            ranks.say(f"Resuming: {len(items) - len(left):,} of {len(items):,} images are already done.")
-        return ranks.share(left)
+    def pending(
+        self,
+        examples: Mapping[str, Example],
+        redo: Callable[[Finding], bool] = lambda finding: False,
+        reads_questions: bool = False,
+    ) -> list[Example]:
+        """Every rank's work: the images that are new, have changed, failed last time, or that `redo` asks for."""
+        self.examples = examples
+        self.reads_questions = reads_questions
 
-    def record(self, results: Iterable[tuple[str, Any]], count: int, label: str) -> None:
+        def not_done() -> list[str]:
+            findings = self.drop_outdated()
+            return [key for key in examples if key not in findings or "error" in findings[key] or redo(findings[key])]
+
+        left = ranks.on_first(not_done)
+        if len(left) < len(examples):
+            ranks.say(f"Resuming: {len(examples) - len(left):,} of {len(examples):,} images are already done.")
+        return [examples[key] for key in left]
+
+    def drop_outdated(self) -> dict[str, Finding]:
+        """Gathers the valid entries in one file, which is read before the ranks' own. Returns their findings."""
+        valid = []
+        for entry in self.read().values():
+            if entry.id not in self.examples:  # it may come back
+                valid.append(entry)
+                continue
+            now = self.entry(entry.id, entry.finding, entry.stamp)
+            if not entry.stamp or (now.stamp[1], now.questions) == (entry.stamp[1], entry.questions):
+                valid.append(now)
+        files.write_lines(self.folder / "earlier.jsonl", valid)
+        for path in self.folder.glob("rank-*.jsonl"):
+            path.unlink()
+        return {entry.id: entry.finding for entry in valid}
+
+    def entry(self, key: str, finding: Finding, earlier_stamp: Sequence[str] = ()) -> Entry:
+        example = self.examples[key]
+        questions = ""
+        if self.reads_questions:
+            questions = hashlib.sha256(repr(example.questions).encode()).hexdigest()[:16]
+        return Entry(key, finding, validity.stamp(example.image, earlier_stamp), questions)
+
+    def record(self, findings: Iterable[tuple[str, Finding]], count: int, label: str) -> None:
         path = self.folder / f"rank-{ranks.rank()}.jsonl"
-        for result in tqdm(results, label, count, unit="image", disable=ranks.rank() > 0 or not count, smoothing=0):
-            files.append_lines(path, [result])
+        quiet = ranks.rank() > 0 or count == 0
+        for key, finding in tqdm(findings, label, count, unit="image", disable=quiet, smoothing=0):
+            files.append_lines(path, [self.entry(key, finding)])
 
-    def results(self) -> dict[str, Any]:
-        """Waits for every rank."""
-        ranks.gather(None)
-        return self.read()
+    def results(self) -> dict[str, Finding]:
+        """Every rank's findings on the examples of `pending`. Waits for them all."""
+        ranks.barrier()
+        findings = {key: entry.finding for key, entry in self.read().items() if key in self.examples}
+        ranks.barrier()  # no rank may add one while another still reads
+        return findings
 
-    def read(self) -> dict[str, Any]:
-        return dict(row for path in sorted(self.folder.glob("rank-*.jsonl")) for row in files.read_lines(path))
+    def paths(self) -> list[Path]:
+        return [*self.folder.glob("earlier.jsonl"), *sorted(self.folder.glob("rank-*.jsonl"))]
+
+    def read(self) -> dict[str, Entry]:
+        entries = {}
+        for path in self.paths():
+            for row in files.read_lines(path):
+                entries[row[0]] = Entry(*row)
+        return entries

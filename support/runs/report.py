@@ -7,6 +7,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from data import Example
 from support import files
 from support.images import UnreadableImage, open_image
 
@@ -47,8 +48,8 @@ def write(
     metrics: list[Row],
     evaluations: list[Row],
     flags: dict[str, str],
-    train: Sequence[Any],
-    held_out: Sequence[Any],
+    train: Sequence[Example],
+    held_out: Sequence[Example],
 ) -> None:
     samples, title = files.read_lines(out / "samples.jsonl"), escape(out.resolve().name)
     style = Path(__file__).with_suffix(".css").read_text(encoding="utf-8")
@@ -56,10 +57,11 @@ def write(
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>',
         f'<meta name="viewport" content="width=device-width"><style>{style}</style><h1>{title}</h1>',
         f"<p>Step {len(metrics)}." + (f" Held out: {headline(evaluations[-1])}." if evaluations else "") + "</p>",
-        *(f'<p class="flag"><b>{name.capitalize()}:</b> {text}.</p>' for name, text in flags.items()),
+        *(f'<p class="flag"><b>{escape(name.capitalize())}:</b> {escape(text)}.</p>' for name, text in flags.items()),
         embedded(curves(metrics, evaluations), "svg+xml", "Training curves"),
     ]
-    if pairs := before_and_after(samples):
+    pairs = before_and_after(samples)
+    if pairs:
         page.append("<h2>Held-out captions</h2>")
     for before, after in pairs:
         page.append(f'<div class="sample"><div>{thumbnail(held_out, before["id"])}</div>')
@@ -97,13 +99,14 @@ def embedded(data: io.BytesIO, kind: str, label: str) -> str:
     return f'<img alt="{escape(label)}" src="data:image/{kind};base64,{base64.b64encode(data.getvalue()).decode()}">'
 
 
-def thumbnail(examples: Sequence[Any], image_id: str) -> str:
+def thumbnail(examples: Sequence[Example], image_id: str) -> str:
     try:
         image = open_image(next(example.image for example in examples if example.id == image_id))
-    except UnreadableImage:
+    except (UnreadableImage, StopIteration):  # or its row has been removed
         return escape(image_id)
     image.thumbnail((256, 256))
-    image.save(data := io.BytesIO(), "JPEG", quality=85)
+    data = io.BytesIO()
+    image.save(data, "JPEG", quality=85)
     return embedded(data, "jpeg", image_id)
 
 
@@ -133,5 +136,6 @@ def curves(metrics: list[Row], evaluations: list[Row]) -> io.BytesIO:
         axes.set_title(title, loc="left", fontsize=11, y=1)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(data := io.BytesIO(), format="svg")
+    data = io.BytesIO()
+    figure.savefig(data, format="svg")
     return data

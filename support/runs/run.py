@@ -1,58 +1,96 @@
-"""A training run's folder: whose it is, where it stopped, its logs and checkpoints, and stopping on a signal."""
+"""A training run's folder: whose it is, where it stopped, and when it evaluates, saves and stops."""
 
-import dataclasses
 import signal
 import sys
-import textwrap
-import time
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import MISSING, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
-import yaml
-from tqdm import tqdm
-
-from support.runs import checkpoints, collapse, report, trackers
-from support import files, ranks
+from data import Example
+from evaluate import evaluate_held_out
+from support import files, preflight, ranks, training
 from support.errors import UserError
 from support.optimizer import Optimizer
-from support.settings import identity, require_same
+from support.runs import checkpoints, validity
+from support.runs.logs import LOGS, Logs
 from support.runs.step_log import StepLog
+from support.runs.used_images import UsedImages
+from support.settings import CommonSettings, setting
 
-LOGS = ("metrics.jsonl", "eval.jsonl", "samples.jsonl")
+if TYPE_CHECKING:
+    from train_grpo import Settings, Trainer
+
 OUTPUTS = (*LOGS, "config.yaml", "final", "checkpoints", "report.html", "results.json", "captions.jsonl")
-MOST_UNREADABLE = 20
-HELD_OUT_SAMPLES = 8
-REPORT_SECONDS = 120
+
+
+@dataclass(kw_only=True)
+class RunSettings(CommonSettings):
+    eval_every: int = setting(
+        50, "steps between evaluations; 0: only first and last", may_change=True, section="Logs and checkpoints"
+    )
+    save_every: int = setting(50, "steps between checkpoints; 0: only the last", may_change=True)
+    keep_checkpoints: int = setting(2, "how many of the newest checkpoints stay on disk", least=1, may_change=True)
+    tracker: Literal["none", "tensorboard", "wandb"] = setting("none", "where else the logs go", may_change=True)
+    accept_changes: bool = setting(False, "continue a run though its data, models or settings differ", may_change=True)
+    dry_run: bool = setting(False, "only check, and measure the costliest step's time and memory", may_change=True)
+
+    policy: str = setting("Qwen/Qwen2.5-VL-3B-Instruct", "the captioner: a hub id or a folder", section="What to train")
+    train_data: str = setting(MISSING, "a data file, a folder or a hub id; or scenes:train for the demo's")
+    eval_data: str = setting("", "held-out data; empty: no evaluation")
+    eval_split: str = setting("val", "the split of eval_data, in files that have splits; training takes `train`")
+    steps: int = setting(1000, "how many rollouts to train on", least=1, may_change=True)
+    freeze_vision: bool = setting(False, "do not train the vision tower or its projection")
+    lora_rank: int = setting(0, "train only LoRA adapters of this rank, on the decoder; 0: the weights themselves")
+    checkpointing: bool = setting(
+        False, "gradient checkpointing: recompute activations to save memory", may_change=True
+    )
 
 
 class Run(ExitStack):
     """Every rank makes the same calls; rank 0 does the writing."""
 
-    def __init__(self, settings: Any, train: Sequence[Any], held_out: Sequence[Any]) -> None:
+    def __init__(self, settings: "Settings", train: Sequence[Example], held_out: Sequence[Example]) -> None:
         super().__init__()
-        self.settings, self.out, self.train, self.held_out = settings, Path(settings.out), train, held_out
-        self.unreadable: set[str] = set()
-        self.flags: set[str] = set()
+        self.settings = settings
+        self.out = Path(settings.out)
+        self.train = train
+        self.held_out = held_out
         self.signal = 0
-        self.reported = time.monotonic()
+        self.images = UsedImages(self.out, train, held_out)
+
+        models = training.model_names(settings, held_out)
+        self.identity = validity.identity(settings, models)
         with files.closing_on_error(self):
             self.step, self.finished = ranks.on_first(self.claim)
-        if self.finished:
-            ranks.say(f"{self.out} has already finished, at step {self.step}. Raise --steps to train it further.")
+            if self.finished:
+                ranks.say(f"{self.out} has already finished, at step {self.step}. Raise --steps to train it further.")
+            else:
+                preflight.check_training(settings, models)
 
     def claim(self) -> tuple[int, bool]:
-        data = {"the content of train_data": self.train, "the content of eval_data": self.held_out}
-        self.identity = identity(self.settings) | {name: files.fingerprint(examples) for name, examples in data.items()}
+        """The step that the folder has reached, and whether that is the last."""
+        self.identity["the content of train_data"] = validity.data_digest(self.train)
+        self.identity["the content of eval_data"] = validity.data_digest(self.held_out)
+        self.identity["the content of the reward's files"] = validity.files_digest(self.settings.reward_files)
         before = checkpoints.read_manifest(self.out / "run.json")
-        if not before and (taken := [name for name in OUTPUTS if (self.out / name).exists()]):
+        taken = [name for name in OUTPUTS if (self.out / name).exists()]
+        if taken and not before:
             raise UserError(f"{self.out} holds another run's {taken[0]}; choose another --out")
         self.enter_context(files.lock(self.out))
+
         saved = checkpoints.listed(self.out)
-        step, final = (checkpoints.step_of(saved[-1]) if saved else 0), checkpoints.step_of(self.out / "final")
+        step = checkpoints.step_of(saved[-1]) if saved else 0
+        final = checkpoints.step_of(self.out / "final")
+        self.accepted = before.get("accepted_changes", [])
         if saved or final or files.read_lines(self.out / "metrics.jsonl"):  # else nothing was trained, or can be lost
-            require_same(before["identity"], self.identity, self.out)
+            changed = validity.changes(before["identity"], self.identity) + self.images.changes()
+            if not self.settings.accept_changes:
+                validity.require_none(changed, self.out, ". --accept_changes goes on from its checkpoint all the same")
+            for change in changed:
+                print(f"Accepted: {change}.")
+                self.accepted.append({"step": step, "change": change})
         if step > max(final, self.settings.steps):
             raise UserError(f"setting steps is {self.settings.steps}, but {self.out} has reached step {step}")
         if step < final < self.settings.steps:
@@ -61,28 +99,81 @@ class Run(ExitStack):
             )
         return max(step, final), final >= max(step, self.settings.steps)
 
-    def start(self, policy: Any, optimizers: Mapping[str, Optimizer]) -> None:
+    def start(self, trainer: "Trainer") -> None:
         """Call once the models have loaded, so that a run that cannot start leaves nothing behind."""
-        self.policy, self.optimizers = policy, optimizers
+        self.trainer = trainer
+        preflight.say_what_is_on(trainer.policy, trainer.scorer.model if trainer.scorer else None, trainer.judge)
+        self.optimizers: dict[str, Optimizer] = {"optimizer": trainer.optimizer}
+        if trainer.estimator.baseline:
+            self.optimizers["baseline"] = trainer.estimator.baseline.optimizer
         if self.step:
-            checkpoints.load(checkpoints.listed(self.out)[-1], optimizers)
+            checkpoints.load(checkpoints.listed(self.out)[-1], self.optimizers)
             ranks.say(f"Resuming {self.out} from its checkpoint at step {self.step}.")
-        ranks.on_first(self.open_logs)
-        self.bar = self.enter_context(
-            tqdm(total=self.settings.steps, initial=self.step, unit="step", disable=ranks.rank() > 0, smoothing=0.1)
-        )
+        self.saved_step = self.step
+        self.optimizer_steps = self.optimizer_steps_begun()
+
+        evaluated_steps = ranks.on_first(self.open_logs)
         for number in (signal.SIGTERM, signal.SIGINT):
             self.callback(signal.signal, number, signal.signal(number, self.on_signal))
+        self.push(self.save_after_error)
+        if (self.step == 0 or self.due(self.settings.eval_every)) and self.step not in evaluated_steps:
+            self.evaluate()
 
-    def open_logs(self) -> None:
+    def open_logs(self) -> list[int]:
+        """Returns the steps that have been evaluated."""
         manifest = {"format_version": checkpoints.FORMAT_VERSION, "identity": self.identity}
-        files.write_json(self.out / "run.json", manifest)
-        resolved = yaml.safe_dump(dataclasses.asdict(self.settings), sort_keys=False, allow_unicode=True)
-        files.write_text(self.out / "config.yaml", [resolved])
-        for path in (self.out / name for name in LOGS):  # steps after the checkpoint will be run, and logged, again
-            files.write_lines(path, [row for row in files.read_lines(path) if self.step and row["step"] <= self.step])
-        self.metrics, self.evaluations = (files.read_lines(self.out / name) for name in LOGS[:2])
-        self.track = self.enter_context(trackers.tracker(self.settings, self.step))
+        files.write_json(self.out / "run.json", manifest | {"accepted_changes": self.accepted})
+        self.images.rewrite()
+        self.logs = self.enter_context(Logs(self.settings, self.step, self.train, self.held_out))
+        return [row["step"] for row in self.logs.evaluations]
+
+    def end_step(self, log: StepLog) -> None:
+        self.step += 1
+        self.optimizer_steps = self.optimizer_steps_begun()
+        if ranks.rank() == 0:
+            self.logs.add_step(self.step, log, with_sample=self.step == 1 or self.due(self.settings.eval_every))
+        self.images.add_batch(log.batch)
+        if self.due(self.settings.eval_every):
+            self.evaluate()
+        stop_signal = max(ranks.gather(self.signal))
+        if stop_signal or self.due(self.settings.save_every):
+            self.save_checkpoint()
+        if stop_signal:
+            self.close()
+            ranks.say(f"Stopped, and saved at step {self.step}. The same command continues the run.")
+            sys.exit(128 + stop_signal)
+
+    def due(self, every: int) -> bool:
+        return self.step == self.settings.steps or (every > 0 and self.step % every == 0)
+
+    def evaluate(self) -> None:
+        if not self.held_out:
+            return
+        trainer = self.trainer
+        figures, records = evaluate_held_out(trainer.sampler, trainer.scorer, self.held_out, self.settings.instruction)
+        if ranks.rank() == 0 and records:
+            self.logs.add_evaluation(self.step, figures, records)
+            self.images.add_held_out({record["id"] for record in records})
+
+    def finish(self) -> None:
+        self.save(self.out / "final", {})
+        ranks.on_first(lambda: self.logs.finish())
+
+    # Saving and stopping
+
+    def save_checkpoint(self) -> None:
+        self.saved_step = self.step  # if it fails, it is not tried again
+        ranks.on_first(lambda: self.logs.sync())
+        self.save(self.out / "checkpoints" / f"step-{self.step:06}", self.optimizers)
+        ranks.on_first(self.remove_old_checkpoints)
+
+    def save(self, folder: Path, optimizers: dict[str, Optimizer]) -> None:
+        trained_with = {name: getattr(self.settings, name) for name in checkpoints.TRAINED_WITH}
+        checkpoints.save(folder, self.trainer.policy, optimizers, {"step": self.step, **trained_with})
+
+    def remove_old_checkpoints(self) -> None:
+        for folder in checkpoints.listed(self.out)[: -self.settings.keep_checkpoints]:
+            files.remove_folder(folder)
 
     def on_signal(self, number: int, _: object) -> None:
         if self.signal == number == signal.SIGINT:
@@ -91,80 +182,16 @@ class Run(ExitStack):
         if ranks.rank() == 0:
             print("\nFinishing this step, then saving.", file=sys.stderr)
 
-    def due(self, every: int) -> bool:
-        return self.step == self.settings.steps or (every > 0 and self.step % every == 0)
+    def optimizer_steps_begun(self) -> int:
+        return sum(optimizer.steps_begun for optimizer in self.optimizers.values())
 
-    def log_step(self, log: StepLog) -> None:
-        self.step += 1
-        for message in dict.fromkeys(message for part in ranks.gather(log.unreadable) for message in part):
-            if message not in self.unreadable and ranks.rank() == 0:
-                tqdm.write(f"Skipped: {message}", sys.stderr)
-            self.unreadable.add(message)
-        if len(self.unreadable) > min(MOST_UNREADABLE, len(self.train) // 2):
-            raise UserError(f"{len(self.unreadable)} images of train_data were unreadable, so the run has stopped")
-        if ranks.rank() > 0:
+    def save_after_error(self, _: Any, error: BaseException | None, __: Any) -> None:
+        """The finished steps are saved, unless the step that failed had begun to change the weights."""
+        if not isinstance(error, Exception) or self.step == self.saved_step:
             return
-        self.metrics.append({"step": self.step, **log.metrics})
-        files.append_lines(self.out / "metrics.jsonl", self.metrics[-1:])
-        if log.group and (self.step == 1 or self.due(self.settings.eval_every)):
-            files.append_lines(self.out / "samples.jsonl", [{"step": self.step, "split": "train", **log.group}])
-        self.track("train", self.metrics[-1])
-        self.bar.set_postfix({name: log.metrics[name] for name in ("reward", "length")}, refresh=False)
-        self.bar.update()
-        self.review(refresh=self.step == 1 or time.monotonic() - self.reported > REPORT_SECONDS)
-
-    def log_evaluation(self, results: dict[str, Any], records: list[dict[str, Any]]) -> None:
-        if ranks.rank() > 0 or not records:
+        if self.optimizer_steps_begun() != self.optimizer_steps:
             return
-        self.evaluations.append({"step": self.step, **results})
-        files.append_lines(self.out / "eval.jsonl", self.evaluations[-1:])
-        samples = [{"step": self.step, "split": "held_out", **record} for record in records[:HELD_OUT_SAMPLES]]
-        files.append_lines(self.out / "samples.jsonl", samples)
-        self.track("eval", self.evaluations[-1])
-        tqdm.write(f"step {self.step}, held out: {report.headline(results)}")
-        self.review(refresh=self.step < self.settings.steps)
-
-    def review(self, refresh: bool) -> None:
-        flags = collapse.flags(self.metrics, self.evaluations)
-        for name in flags.keys() - self.flags:
-            tqdm.write(f"Warning, {name}: {flags[name]}", sys.stderr)
-        self.flags |= flags.keys()
-        if refresh:
-            report.write(self.out, self.metrics, self.evaluations, flags, self.train, self.held_out)
-            self.reported = time.monotonic()
-
-    def save_if_due(self) -> None:
-        """Also saves, and exits, if any rank has been asked to stop."""
-        stop = max(ranks.gather(self.signal))
-        if stop or self.due(self.settings.save_every):
-            for name in LOGS if ranks.rank() == 0 else ():
-                files.sync(self.out / name)
-            self.save(self.out / "checkpoints" / f"step-{self.step:06}", self.optimizers)
-            ranks.on_first(self.remove_old_checkpoints)
-        if stop:
-            self.bar.close()
-            ranks.say(f"Stopped, and saved at step {self.step}. The same command continues the run.")
-            sys.exit(128 + stop)
-
-    def save(self, folder: Path, optimizers: Mapping[str, Optimizer]) -> None:
-        used = {name: getattr(self.settings, name) for name in checkpoints.TRAINED_WITH}
-        checkpoints.save(folder, self.policy, optimizers, {"step": self.step, **used})
-
-    def remove_old_checkpoints(self) -> None:
-        for folder in checkpoints.listed(self.out)[: -self.settings.keep_checkpoints]:
-            files.remove_folder(folder)
-
-    def finish(self) -> None:
-        self.bar.close()
-        ranks.on_first(lambda: self.review(refresh=True))
-        self.save(self.out / "final", {})
-        if ranks.rank() == 0 and len(self.evaluations) > 1:
-            for before, after in report.before_and_after(files.read_lines(self.out / "samples.jsonl"))[:3]:
-                print(f"\n{before['id']}")
-                for label, sample in (("before", before), ("after", after)):
-                    print(
-                        textwrap.fill(sample["caption"], 110, initial_indent=f"  {label:8}", subsequent_indent=" " * 10)
-                    )
-            print(f"\nHeld out, before: {report.headline(self.evaluations[0])}")
-            print(f"Held out, after:  {report.headline(self.evaluations[-1])}")
-        ranks.say(f"The model is in {self.out / 'final'}, and the report is {self.out / 'report.html'}.")
+        with suppress(UserError, RuntimeError):  # the disk may be full, or a rank dead; the first error says more
+            ranks.announce(error)
+            self.save_checkpoint()
+            ranks.say(f"Saved at step {self.step}. The same command continues the run.")

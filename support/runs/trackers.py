@@ -5,9 +5,12 @@ import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from support.errors import UserError, import_extra
+
+if TYPE_CHECKING:
+    from train_grpo import Settings
 
 
 def scalars(section: str, row: dict[str, Any]) -> dict[str, float]:
@@ -15,7 +18,7 @@ def scalars(section: str, row: dict[str, Any]) -> dict[str, float]:
 
 
 @contextmanager
-def tracker(settings: Any, first_step: int) -> Iterator[Callable[[str, dict[str, Any]], object]]:
+def tracker(settings: "Settings", first_step: int) -> Iterator[Callable[[str, dict[str, Any]], object]]:
     """Gives a function that takes a section's name and one row of its log."""
     out = Path(settings.out).resolve()
     if settings.tracker == "tensorboard":
@@ -23,7 +26,12 @@ def tracker(settings: Any, first_step: int) -> Iterator[Callable[[str, dict[str,
         from torch.utils.tensorboard import SummaryWriter
 
         with SummaryWriter(str(out / "tensorboard"), purge_step=first_step + 1 if first_step else 0) as board:
-            yield lambda section, row: [board.add_scalar(*item, row["step"]) for item in scalars(section, row).items()]
+
+            def add(section: str, row: dict[str, Any]) -> None:
+                for name, value in scalars(section, row).items():
+                    board.add_scalar(name, value, row["step"])
+
+            yield add
     elif settings.tracker == "wandb":
         wandb = import_extra("wandb", "--tracker wandb")
         same_on_resume = hashlib.sha256(f"{out} {(out / '.lock').stat().st_ino}".encode()).hexdigest()[:16]

@@ -1,78 +1,190 @@
-"""Evaluation's files: benchmarks by name, and the captions and scores that go in and come out."""
+"""Evaluation's files: the benchmarks and captions that go in, and the folder of results that comes out."""
 
-import hashlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from support import files
+from data import Example, load_examples
+from support import files, ranks
 from support.errors import UserError
+from support.images import ImageSource
 from support.readers.formats import read_captions
-from support.runs import checkpoints
+from support.readers.left_out import say, summary, unused_fields
+from support.runs import validity
+from support.runs.journal import Journal
+from support.scoring import results, table, text_metrics
+from support.scoring.answers import Grade, Record
 
-Row = dict[str, Any]
-Named = Mapping[str, Sequence[Any]]  # examples by benchmark name
+if TYPE_CHECKING:
+    from evaluate import Settings
+
 OUTPUTS = ("results.json", "scores.jsonl", "captions.jsonl", "coco_results.json", "unreadable.jsonl")
+ONLY_FOR_SCORING = ("scorer", "the content of scorer", "open_metric")
+# In a comparison of two captioners, these should be the same.
+CONDITIONS = (*ONLY_FOR_SCORING, "precision")
+CAPTIONING_CONDITIONS = ("instruction", "max_new_tokens", "max_image_tokens", "beams")
 
 
-def by_name(sources: Sequence[str]) -> dict[str, str]:
+@dataclass
+class Benchmark:
+    name: str
+    examples: list[Example]
+    left_out: Counter[str]
+    grade: Grade
+    captions: dict[str, Record] = field(default_factory=dict)  # by id; a record has a "caption" or an "error"
+    records: list[Record] = field(default_factory=list)  # those with a caption, once scored
+
+
+def load_benchmarks(settings: "Settings") -> list[Benchmark]:
     """A benchmark is called by its file's name, or by its whole path where two files share a name."""
-    stems = Counter(Path(source).stem for source in set(sources))
-    return {Path(source).stem if stems[Path(source).stem] == 1 else source: source for source in sources}
+    sources = list(dict.fromkeys(settings.data))
+    stems = Counter(Path(source).stem for source in sources)
+    benchmarks = []
+    for source in sources:
+        name = Path(source).stem if stems[Path(source).stem] == 1 else source
+        needs_images = bool(settings.policy)
+        examples, left_out = load_examples(source, settings.image_root, settings.split, needs_images, settings.fields)
+        say(summary(source, examples, left_out))
+        benchmarks.append(Benchmark(name, examples, left_out, grade_for(name, settings.open_metric)))
+
+    everything = [example for benchmark in benchmarks for example in benchmark.examples]
+    unused = unused_fields(everything)
+    if settings.scorer and not any(example.questions for example in everything):
+        raise UserError(f"setting scorer is given, but the data has no questions for it{unused}")
+    if settings.coco_metrics and not any(example.captions for example in everything):
+        raise UserError(f"setting coco_metrics is on, but the data has no reference captions{unused}")
+    for metric in text_metrics.COCO_METRICS if settings.coco_metrics else ():
+        text_metrics.coco_scorer(metric)
+    return benchmarks
 
 
-def full_id(named: Named, name: str, image_id: str) -> str:
-    return f"{name}/{image_id}" if len(named) > 1 else image_id
+def grade_for(name: str, open_metric: str) -> Grade:
+    is_document_vqa = re.search("(info|infographics?|doc)[-_]?vqa", name.lower())
+    if open_metric == "anls" or (open_metric == "auto" and is_document_vqa):
+        return text_metrics.anls
+    return text_metrics.relaxed_accuracy
 
 
-def open_metric(name: str) -> str:
-    return "anls" if re.search("(info|infographics?|doc)[-_]?vqa", name.lower()) else "relaxed"
+class Evaluation(ExitStack):
+    """It finds every fault that it can before a model loads. Every rank makes the same calls."""
+
+    def __init__(self, settings: "Settings") -> None:
+        super().__init__()
+        self.settings = settings
+        self.out = Path(settings.out)
+        self.benchmarks = load_benchmarks(settings)
+        self.other_scores = read_scores(Path(settings.compare)) if settings.compare else None
+        if settings.captions:
+            self.take_given_captions()
+
+        self.models = {role: name for role, name in (("policy", settings.policy), ("scorer", settings.scorer)) if name}
+        self.identity = validity.identity(settings, self.models)
+        self.identity["the content of captions"] = settings.captions and files.digest(Path(settings.captions))
+        earlier = files.read_json(self.out / "results.json").get("settings", {})
+        if earlier.get("scorer"):  # its results would be lost
+            validity.require_none(validity.changes(earlier, self.identity), self.out)
+
+        captioning = {name: value for name, value in self.identity.items() if name not in ONLY_FOR_SCORING}
+        weights = sorted(Path(settings.policy).glob("*.safetensors")) if settings.policy else []
+        version_1 = {
+            "the content of data": [validity.data_digest(benchmark.examples) for benchmark in self.benchmarks],
+            "the date of the policy's weights": [path.stat().st_mtime for path in weights],
+        }
+        outputs = [self.out / name for name in OUTPUTS]
+        self.journal = self.enter_context(Journal(self.out / ".progress", captioning, outputs, version_1))
+
+    def all_examples(self) -> Iterator[tuple[Benchmark, Example, str]]:
+        """Each with an id that is its own among all the benchmarks."""
+        for benchmark in self.benchmarks:
+            prefix = f"{benchmark.name}/" if len(self.benchmarks) > 1 else ""
+            for example in benchmark.examples:
+                yield benchmark, example, prefix + example.id
+
+    def take_given_captions(self) -> None:
+        """The file may name an image by `benchmark/id`, or by its id if that is unambiguous."""
+        path = self.settings.captions
+        captions = read_captions(path)
+        images_with_id = defaultdict(set)
+        for _, example, _ in self.all_examples():
+            images_with_id[example.id].add(example.image)
+        for benchmark, example, _ in self.all_examples():
+            long_id = f"{benchmark.name}/{example.id}"
+            if long_id in captions:
+                benchmark.captions[example.id] = {"caption": captions[long_id]}
+            elif example.id in captions and len(images_with_id[example.id]) > 1:
+                raise UserError(f"{path}: the id {example.id!r} is in several benchmarks; write it as '{long_id}'")
+            elif example.id in captions:
+                benchmark.captions[example.id] = {"caption": captions[example.id]}
+        if not any(benchmark.captions for benchmark in self.benchmarks):
+            theirs, ours = next(iter(captions), None), next(iter(images_with_id))
+            raise UserError(
+                f"{path} has a caption for none of the images: its ids are like {theirs!r}, the data's {ours!r}"
+            )
+
+    def images_to_caption(self) -> list[Example]:
+        """An image that is in several benchmarks is captioned once."""
+        if not self.settings.policy:
+            return []
+        self.first_with: dict[ImageSource, Example] = {}
+        for _, example, full_id in self.all_examples():
+            self.first_with.setdefault(example.image, replace(example, id=full_id))
+        return self.journal.pending({example.id: example for example in self.first_with.values()})
+
+    def collect_captions(self) -> None:
+        if not self.settings.policy:
+            return
+        done = self.journal.results()
+        records = []
+        for benchmark, example, full_id in self.all_examples():
+            benchmark.captions[example.id] = done[self.first_with[example.image].id] | {"id": full_id}
+            records.append(benchmark.captions[example.id])
+        ranks.on_first(lambda: write_captions(self.out, records))
+
+    def write_results(self, warnings: list[str]) -> None:
+        summaries, scores = {}, []
+        for benchmark in self.benchmarks:
+            figures = results.summarise(benchmark.records, benchmark.examples, self.settings.coco_metrics)
+            figures["not_scored"] = dict(benchmark.left_out + Counter(self.reasons_not_scored(benchmark)))
+            if self.other_scores is not None:
+                others = self.other_scores.get(benchmark.name, [])
+                figures["compared"] = results.paired_difference(benchmark.records, others)
+                differences = self.differences_from_other()
+                if differences:
+                    figures["compared"]["other_differences"] = differences
+            summaries[benchmark.name] = figures
+            scores += [{"benchmark": benchmark.name, **record} for record in benchmark.records]
+
+        files.write_lines(self.out / "scores.jsonl", scores)
+        details = {"benchmarks": summaries, "settings": self.identity, "warnings": warnings}
+        files.write_json(self.out / "results.json", results.overall(summaries) | details)
+        print("\n".join([table.as_text(summaries), *warnings]))
+        if not scores or (self.settings.scorer and not any(record["answers"] for record in scores)):
+            raise UserError(f"nothing was scored; {self.out / 'results.json'} counts the reasons")
+
+    def reasons_not_scored(self, benchmark: Benchmark) -> Iterator[str]:
+        for example in benchmark.examples:
+            record = benchmark.captions.get(example.id, {})
+            if "caption" not in record:
+                yield "unreadable images" if "error" in record else "images without a caption"
+            elif self.settings.scorer and not example.questions:
+                yield "images without a question"
+
+    def differences_from_other(self) -> list[str]:
+        """Besides the captioner: what else the difference in accuracy may come from."""
+        other = files.read_json(Path(self.settings.compare) / "results.json").get("settings", {})
+        both_captioned = self.settings.policy and other.get("policy")
+        names = CONDITIONS + CAPTIONING_CONDITIONS if both_captioned else CONDITIONS
+        return validity.changes(other, {name: self.identity[name] for name in names})
 
 
-def trained_with(policy: str) -> Row:
-    """The instruction and limits that one of our own policies was trained with."""
-    manifest = checkpoints.read_manifest(Path(policy) / checkpoints.MANIFEST) if policy else {}
-    return {name: manifest[name] for name in checkpoints.TRAINED_WITH if name in manifest}
-
-
-def fingerprints(settings: Any, named: Named) -> Row:
-    """What lies behind the paths in the settings, so that saved captions are not taken for a retrained policy's."""
-    weights = sorted(Path(settings.policy).glob("*.safetensors")) if settings.policy else []
-    return {
-        "the content of data": [files.fingerprint(examples) for examples in named.values()],
-        "the date of the policy's weights": [path.stat().st_mtime for path in weights],
-        "the content of captions": settings.captions
-        and hashlib.sha256(Path(settings.captions).read_bytes()).hexdigest(),
-    }
-
-
-def given_captions(path: str, named: Named) -> dict[str, Row]:
-    """The file's captions by full id. It may name an image by `benchmark/id`, or by its id if that is unambiguous."""
-    captions, found = read_captions(path), {}
-    images_with_id = defaultdict(set)
-    for example in (example for examples in named.values() for example in examples):
-        images_with_id[example.id].add(example.image)
-    for name, examples in named.items():
-        for example in examples:
-            key = f"{name}/{example.id}" if f"{name}/{example.id}" in captions else example.id
-            if key == example.id and key in captions and len(images_with_id[key]) > 1:
-                raise UserError(f"{path}: the id {key!r} is in several benchmarks; write it as '{name}/{key}'")
-            if key in captions:
-                found[full_id(named, name, example.id)] = {"caption": captions[key]}
-    if not found:
-        theirs, ours = next(iter(captions), None), next(iter(images_with_id))
-        raise UserError(
-            f"{path} has a caption for none of the images: its ids are like {theirs!r}, the data's {ours!r}"
-        )
-    return found
-
-
-def write_captions(out: Path, captions: Mapping[str, Row]) -> None:
-    written = [record for record in captions.values() if "caption" in record]
+def write_captions(out: Path, records: Sequence[Record]) -> None:
+    written = [record for record in records if "caption" in record]
     files.write_lines(out / "captions.jsonl", written)
-    files.write_lines(out / "unreadable.jsonl", [record for record in captions.values() if "error" in record])
+    files.write_lines(out / "unreadable.jsonl", [record for record in records if "error" in record])
     as_coco = [{"image_id": coco_id(record["id"]), "caption": record["caption"]} for record in written]
     files.write_json(out / "coco_results.json", as_coco)
 
@@ -81,16 +193,8 @@ def coco_id(image_id: str) -> int | str:
     return int(image_id) if re.fullmatch("0|[1-9][0-9]*", image_id) else image_id
 
 
-def reasons_not_scored(examples: Sequence[Any], captions: Mapping[str, Row], has_scorer: bool) -> Iterator[str]:
-    for example in examples:
-        if "caption" not in captions[example.id]:
-            yield "unreadable images" if "error" in captions[example.id] else "images without a caption"
-        elif has_scorer and not example.questions:
-            yield "images without a question"
-
-
-def read_scores(folder: str) -> dict[str, list[Row]]:
-    rows = files.read_lines(Path(folder) / "scores.jsonl")
+def read_scores(folder: Path) -> dict[str, list[Record]]:
+    rows = files.read_lines(folder / "scores.jsonl")
     if not any(row.get("answers") for row in rows):
         raise UserError(f"setting compare: {folder} is not the --out of an evaluation with a scorer")
     by_benchmark = defaultdict(list)

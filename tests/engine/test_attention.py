@@ -1,8 +1,10 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 from helpers import dense_attention, relative_error
+from stand_ins import documented_flash_kernel
 
 from engine import attention
 
@@ -29,23 +31,10 @@ def random_layouts():
         yield attention.Windows(windows, CPU), torch.block_diag(*(torch.ones(n, n) for n in windows)).bool()
 
 
-def documented(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale, window_size):
-    """The flash kernel needs a GPU. Here its documented behaviour stands in, with torch 2.11's signature."""
-    assert cu_seq_q.dtype == cu_seq_k.dtype == torch.int32
-    assert (max_q, max_k) == (cu_seq_q.diff().max(), cu_seq_k.diff().max())
-    assert (len(query), len(key)) == (cu_seq_q[-1], cu_seq_k[-1])
-    assert query.stride(-1) == key.stride(-1) == value.stride(-1) == 1
-    outputs = []
-    for q0, q1, k0, k1 in zip(cu_seq_q, cu_seq_q[1:], cu_seq_k, cu_seq_k[1:]):
-        mask = (torch.arange(k0 - k1, 0) <= torch.arange(q0 - q1, 0)[:, None]) | (window_size != (-1, 0))
-        outputs.append(dense_attention(query[q0:q1], key[k0:k1], value[k0:k1], scale, mask))
-    return torch.cat(outputs)
-
-
 @pytest.mark.parametrize("flash", [False, True])
 def test_attention_and_its_gradients_equal_a_dense_masks(flash, monkeypatch):
-    monkeypatch.setattr(attention, "has_flash_kernel", lambda _: flash)
-    monkeypatch.setattr(attention, "flash_kernel", lambda: documented)
+    monkeypatch.setattr(attention, "has_flash_kernel", lambda *_: flash)
+    monkeypatch.setattr(attention, "flash_kernel", lambda: documented_flash_kernel)
     torch.manual_seed(0)
     for attend, mask in random_layouts():
         inputs = [torch.randn(len(mask), heads, 8, requires_grad=True) for heads in (4, 2, 2)]
@@ -57,7 +46,21 @@ def test_attention_and_its_gradients_equal_a_dense_masks(flash, monkeypatch):
 
 def test_the_installed_flash_kernel_accepts_our_call(monkeypatch):
     """On tensors that have shapes and no data, forward and backward."""
-    monkeypatch.setattr(attention, "has_flash_kernel", lambda _: True)
+    monkeypatch.setattr(attention, "has_flash_kernel", lambda *_: True)
     inputs = [torch.empty(17, heads, 8, dtype=torch.bfloat16, device="meta", requires_grad=True) for heads in (4, 2, 2)]
     attention.Branches([5, 3], [[2, 0, 4], [3]], torch.device("meta"))(*inputs, 0.3).sum().backward()
     assert [part.grad.shape for part in inputs] == [part.shape for part in inputs]
+
+
+def test_a_whole_image_window_does_not_send_an_h100s_backward_pass_to_cudnn(monkeypatch):
+    from torch.nn.attention import varlen
+
+    if not hasattr(varlen, "_can_use_cudnn"):
+        pytest.skip("this torch chooses its kernel in another way")
+    windows = []
+    monkeypatch.setattr(attention, "flash_kernel", lambda: lambda *_, scale, window_size: windows.append(window_size))
+    attention.Windows([400], CPU).with_flash(*torch.zeros(3, 400, 2, 8), 1.0)
+    monkeypatch.setattr(varlen, "_should_use_cudnn", lambda _: True)
+    on_gpu = SimpleNamespace(is_cuda=True, device=CPU, dtype=torch.bfloat16, shape=(400, 2, 8), size=lambda _: 2)
+    assert varlen._can_use_cudnn(on_gpu, on_gpu, on_gpu, 400, [-1, -1])
+    assert not varlen._can_use_cudnn(on_gpu, on_gpu, on_gpu, 400, list(windows[0]))

@@ -17,7 +17,7 @@ def second_device(monkeypatch):
     monkeypatch.setattr("support.hardware.device", lambda: DEVICE)
     monkeypatch.setattr("engine.cpu_kernels.applies_to", lambda _: False)
     # Another thread would not see the stand-in.
-    for module in ("train_grpo", "evaluate", "support.curation.stage", "support.curation.generate"):
+    for module in ("train_grpo", "support.forks", "support.curation.stage"):
         monkeypatch.setattr(f"{module}.prefetched", map)
 
 
@@ -41,13 +41,13 @@ def test_the_stand_in_refuses_what_a_gpu_refuses():
     ],
     ids=lambda changes: str(next(iter(changes.values()))).rpartition("/")[2],
 )
-def test_training_and_resuming(changes, flags, tiny, data):
+def test_training_and_resuming(changes, flags, tiny, held_out):
     changes = {name: tiny(value) if name in ("policy", "scorer") else value for name, value in changes.items()}
     if "config" in changes:
         changes |= {"judge": tiny("idefics3"), "reward": "cider + judge + mcq", "baseline_warmup": 1}
     with SecondDevice():
         for steps in (1, 2):
-            out = train(flags(**changes, steps=steps, eval_data=data))
+            out = train(flags(**changes, steps=steps, eval_data=held_out))
     assert [row["step"] for row in read_rows(out / "metrics.jsonl")] == [1, 2]
 
 

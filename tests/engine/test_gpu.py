@@ -13,14 +13,18 @@ from helpers import (
     dense_attention,
     gradient,
     load,
+    logprobs_of,
     prompts_for,
     random_captions,
     read_rows,
     relative_error,
     run,
+    unfreeze,
 )
 
 from engine import attention
+from engine.graphs import WORKSPACE
+from engine.switches import COMPILING, CUDA_GRAPHS, ON, switched_off
 from rollout import FREE, Sampler
 from support.optimizer import Optimizer
 
@@ -50,22 +54,19 @@ def test_bf16_attention_equals_a_dense_masks_with_gradients(device, causal, key_
 @pytest.mark.parametrize("family", FAMILIES)
 def test_graphs_match_eager_decoding_also_after_an_update(tiny, family, monkeypatch):
     use_graphs(monkeypatch)
-    monkeypatch.setattr("engine.cpu_kernels.applies_to", lambda _: False)  # a graph would keep the packed weights
     policy = load(tiny(family), precision="bf16")
-    policy.unfreeze(freeze_vision=False)
+    unfreeze(policy, freeze_vision=False)
     optimizer, sampler, history = Optimizer(policy.hf), Sampler(policy, 24), []
     tokens, mask = random_captions(policy, torch.arange(4, 24).view(2, 10).tolist())
     forced = torch.nn.functional.pad(torch.where(mask, tokens, policy.stop_tokens[0]), (0, 1), value=FREE)
     for _ in range(2):
         replayed = sampler.sample(prompts_for(policy), 10, [1, 2], forced)
-        [kept] = policy.caches.kept.values()
-        assert len(kept.graphs) > 2
-        with monkeypatch.context() as patch, torch.compiler.set_stance("force_eager"):
-            patch.setattr(kept, "pool", None)
+        assert len(WORKSPACE.graphs) > 2
+        with switched_off(CUDA_GRAPHS, COMPILING):
             eager = sampler.sample(prompts_for(policy), 10, [1, 2], forced)
         history.append(replayed.logprobs[replayed.forced])
         assert (history[-1] - eager.logprobs[replayed.forced]).abs().mean() < 0.02
-        policy.logprobs(prompts_for(policy), tokens, mask, 1.0).sum().backward()
+        logprobs_of(policy, prompts_for(policy), tokens, mask, 1.0).sum().backward()
         optimizer.step(1e-2)
     assert (history[0] - history[1]).abs().mean() > 0.1
 
@@ -73,23 +74,32 @@ def test_graphs_match_eager_decoding_also_after_an_update(tiny, family, monkeypa
 @pytest.mark.parametrize("family", FAMILIES)
 def test_bf16_error_on_long_captions_is_at_most_twice_the_plain_computations(tiny, family):
     policy = load(tiny(family), precision="bf16")
-    policy.unfreeze(freeze_vision=False, checkpointing=True)
+    unfreeze(policy, freeze_vision=False, checkpointing=True)
     tokens, mask = random_captions(policy, [[300, 90, 512], [140, 250, 3]])
     results = []
     for model in (policy, Plain(tiny(family), torch.bfloat16), Plain(tiny(family), torch.float32)):
-        inputs = (prompts_for(policy), tokens, mask, 1.0) if model is policy else (IMAGES, tokens, mask, policy.banned)
-        (logprobs := model.logprobs(*inputs)).sum().backward()
+        if model is policy:
+            logprobs = logprobs_of(policy, prompts_for(policy), tokens, mask)
+        else:
+            logprobs = model.logprobs(IMAGES, tokens, mask, policy.banned)
+        logprobs.sum().backward()
         results.append((logprobs, gradient(model.hf)))
     for ours, plain, exact in zip(*results):
         assert relative_error(ours, exact) <= 2 * relative_error(plain, exact)
 
 
-def test_a_run_saves_and_resumes_under_torchrun(flags, tmp_path, data):
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen2", "t5"])
+def test_the_start_up_check_finds_nothing_to_turn_off(tiny, family, device):
+    assert load(tiny(family), "policy" if family in FAMILIES else "scorer", precision="bf16").engine
+    assert set(ON.values()) == {device.type == "cuda"}
+
+
+def test_a_run_saves_and_resumes_under_torchrun(flags, tmp_path, held_out):
     """On a GPU that is NCCL, even with one rank."""
     count = 2 if torch.cuda.device_count() > 1 else 1
     torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={count}"]
     for steps in (2, 4):
-        finished = run(*torchrun, "train_grpo.py", *flags(steps=steps, precision="bf16", eval_data=data))
+        finished = run(*torchrun, "train_grpo.py", *flags(steps=steps, precision="bf16", eval_data=held_out))
         assert finished.returncode == 0, finished.stderr
     assert "Resuming" in finished.stdout
     assert [row["step"] for row in read_rows(tmp_path / "run/metrics.jsonl")] == [1, 2, 3, 4]

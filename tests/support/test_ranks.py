@@ -38,10 +38,10 @@ def test_any_number_of_ranks_gives_the_same_gradient_and_holds_the_same_weights(
             assert parts[-1]["metrics"][name] == pytest.approx(alone["metrics"][name], rel=1e-3)
 
 
-def test_two_nodes_continue_one_processs_run_and_one_process_continues_theirs(flags, tmp_path, data):
+def test_two_nodes_continue_one_processs_run_and_one_process_continues_theirs(flags, tmp_path, held_out):
     options = {
         "images_per_step": 3,
-        "eval_data": data,
+        "eval_data": held_out,
         "eval_every": 2,
         "advantage": "monte_carlo",
         "baseline_warmup": 1,

@@ -26,7 +26,7 @@ def test_collect_drops_each_kind_and_keeps_the_rest(stage, tiny, tmp_path, monke
         image.save(photos / f"{name}.jpg", quality=90)
     (photos / "broken.jpg").write_bytes(b"no")
     originals[2].save(held_out / "test.png")
-    monkeypatch.setattr(model.Model, "fork", lambda _, image, texts: image.width)
+    monkeypatch.setattr("support.prompts.Prompter.fork", lambda _, image, texts: image.width)
     monkeypatch.setattr(
         model.Model, "label_logits", lambda _, widths, *__: torch.tensor([[w - 320.0, 0] for w in widths])
     )

@@ -22,7 +22,7 @@ def test_the_filter_keeps_what_needs_the_image_and_resumes(stage, tiny, tmp_path
     rows[0]["questions"].append({"question": "open", "answer": "y"})
     calls = []
 
-    def answer(vlm, forks, questions, _):
+    def answer(vlm, forks, questions):
         calls.append(len(forks))
         if len(calls) == 3:
             raise KeyboardInterrupt

@@ -22,7 +22,7 @@ class Page(HTMLParser):
 
 
 def test_the_report_is_one_file_in_which_text_stays_text(flags, tmp_path, monkeypatch):
-    rows = read_rows(data := write_data(tmp_path / "data", 2))
+    rows = read_rows(data := write_data(tmp_path / "data", 4))
     for row in rows:
         row["id"] += HOSTILE
         row["questions"] = [{"question": f"Q{HOSTILE}", "options": [f"A{HOSTILE}", f"B{HOSTILE}"], "answer": "A"}]
@@ -31,7 +31,10 @@ def test_the_report_is_one_file_in_which_text_stays_text(flags, tmp_path, monkey
     monkeypatch.setattr(
         report, "write", lambda out, metrics, *rest: steps.append(len(metrics)) or write(out, metrics, *rest)
     )
-    out = train(flags(train_data=write_rows(data, rows), eval_data=data, instruction=HOSTILE, steps=3, eval_every=2))
+    held_out = write_rows(tmp_path / "data/val.jsonl", rows[2:])
+    out = train(
+        flags(train_data=write_rows(data, rows[:2]), eval_data=held_out, instruction=HOSTILE, steps=3, eval_every=2)
+    )
     assert steps == [0, 1, 2, 3]
     page = Page((out / "report.html").read_text())
     assert (
@@ -50,12 +53,15 @@ def test_the_report_is_one_file_in_which_text_stays_text(flags, tmp_path, monkey
         ({"length": 400}, 0.5, ["length exploding"]),
         ({"length": 130, "truncated": 0.9}, 0.5, ["length exploding"]),
         ({"length": 10}, 0.5, ["length vanishing"]),
+        ({"cut": 0.1}, 0.5, ["captions cut"]),
+        ({"reward_length": 1}, 0.5, ["reward_length is constant"]),
         ({"identical": 0.95}, 0.5, ["identical captions"]),
         ({"reward": 0.9}, 0.45, ["reward without accuracy"]),
     ],
 )
 def test_collapses_are_flagged_and_a_healthy_run_is_not(later, accuracy, expected):
-    first = {"reward": 0.4, "length": 100, "truncated": 0.1, "identical": 0}
+    first = {"reward": 0.4, "length": 100, "truncated": 0.1, "identical": 0, "cut": 0, "reward_length": 1}
+    later = {"reward_length": 0.9} | later
     evaluations = [{"step": 0, "accuracy": 0.5}, {"step": 20, "accuracy": accuracy}]
     assert list(collapse.flags([first] * 10 + [first | later] * 10, evaluations)) == expected
 

@@ -1,0 +1,166 @@
+"""What the start-up check runs: small passes whose right result is known. Each raises if it gets another.
+
+Axes: N tokens, T caption tokens, V vocabulary.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from PIL import Image, ImageDraw
+from torch import Tensor
+
+from engine import attention, layers
+from engine.shared import Engine
+from engine.switches import COMPILING, switched_off
+from support.forks import Fork, Prefix
+
+if TYPE_CHECKING:
+    from model import Model, PlainPath
+
+CAPTIONS = ["A red circle lies to the left of a square.", "Two shapes on a pale background, side by side."]
+KERNEL_LIMIT = 0.02  # relative error of one bf16 kernel; rounding gives about 0.003
+NOISE_FACTOR = 4  # the engine may differ from the plain path by this many times what rounding does to the plain path
+LEAST_LIMIT = 2e-3  # a GPU's fp32 convolutions round to 10 bits
+
+
+class Disagreement(Exception):
+    """Its text completes a sentence about the mechanism."""
+
+
+def relative_error(ours: Tensor, right: Tensor) -> float:
+    return float((ours.float() - right.float()).norm() / right.float().norm())
+
+
+def require_close(ours: Tensor, right: Tensor, limit: float, what: str) -> None:
+    error = relative_error(ours, right)
+    if not error <= limit:  # NaN fails too
+        raise Disagreement(f"got {what} wrong by {error:.2%}, where rounding explains {limit:.2%}")
+
+
+# Single kernels, forward and backward
+
+
+def require_same_function(ours: Callable, right: Callable, shapes: Sequence[tuple[int, ...]], hf: Any) -> None:
+    """On random inputs of the model's precision. `right` gets them in fp32."""
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(shape, generator=generator).to(hf.device, hf.dtype).requires_grad_() for shape in shapes]
+    direction = torch.randn(shapes[0], generator=generator).to(hf.device)
+    with torch.enable_grad():
+        outputs = ours(*inputs), right(*(part.float() for part in inputs))
+        gradients = [torch.autograd.grad((output * direction).sum(), inputs) for output in outputs]
+    require_close(outputs[0].detach(), outputs[1].detach(), KERNEL_LIMIT, "its output")
+    for gradient, right_gradient in zip(*gradients):
+        require_close(gradient, right_gradient, KERNEL_LIMIT, "a gradient")
+
+
+def compiled_gradient(hf: Any) -> None:
+    def eager(gate: Tensor, up: Tensor) -> Tensor:
+        with switched_off(COMPILING):
+            return layers.gated(F.silu, gate, up)
+
+    require_same_function(lambda gate, up: layers.gated(F.silu, gate, up), eager, [(33, 256)] * 2, hf)
+
+
+def flash_attention(hf: Any) -> None:
+    """At the model's own head sizes. The segments are long enough to reach the kernels that long ones take."""
+    if hf.config.is_encoder_decoder:
+        return
+    heads = hf.get_decoder().layers[0].self_attn
+    branches = attention.Branches([150, 37], [[20, 141], [3]], hf.device)
+    flash_at(branches, heads.config.num_attention_heads, heads.config.num_key_value_heads, heads.head_dim, hf)
+    if hasattr(hf.base_model, "visual"):  # Qwen's tower
+        tower = hf.base_model.visual.blocks[0].attn
+        windows = attention.Windows([200, 64, 64, 23], hf.device)
+        flash_at(windows, tower.num_heads, tower.num_heads, tower.qkv.in_features // tower.num_heads, hf)
+
+
+def flash_at(layout: attention.Segments, query_heads: int, key_heads: int, head_size: int, hf: Any) -> None:
+    if attention.has_flash_kernel(hf.dtype, head_size):
+        shapes = [(sum(layout.lengths), heads, head_size) for heads in (query_heads, key_heads, key_heads)]
+        scale = head_size**-0.5
+        ours, right = partial(layout.with_flash, scale=scale), partial(layout.in_batches, scale=scale)
+        require_same_function(ours, right, shapes, hf)
+
+
+# The whole model
+
+
+class Trial:
+    """One image and two short captions, with the logits that Hugging Face's plain forward pass gives them."""
+
+    @torch.no_grad()
+    def __init__(self, model: "Model", plain: "PlainPath") -> None:
+        self.hf = model.hf
+        self.decodes = model.role != "scorer"
+        prompter = model.prompter
+        if self.decodes:
+            captions = [prompter.encode_reply(caption)[:8] for caption in CAPTIONS]
+            self.fork = Fork(prompter.prefix(drawn_image(), "Describe this image."), captions)
+        else:
+            self.fork = prompter.fork(None, [f"Is this a caption? {caption}" for caption in CAPTIONS])
+        self.right = self.logits(plain, self.fork)
+        self.limit = max(LEAST_LIMIT, NOISE_FACTOR * self.rounding_noise(plain))
+
+    def logits(self, path: "PlainPath | Engine", fork: Fork) -> Tensor:
+        """[N, V]"""
+        if self.hf.config.is_encoder_decoder:
+            vocabulary = torch.arange(self.hf.config.vocab_size, device=self.hf.device)
+            return centred(path.next_token_logits([fork], vocabulary))
+        outputs = path.forward([fork])
+        return centred(self.hf.lm_head(outputs) if isinstance(path, Engine) else outputs)
+
+    def rounding_noise(self, plain: "PlainPath") -> float:
+        """How far the plain logits move when the inputs move by one rounding error. Models differ much in this."""
+        nudge = 1 + torch.finfo(self.hf.dtype).eps
+        inputs = dict(self.fork.prefix.inputs)
+        if "pixel_values" in inputs:
+            inputs["pixel_values"] = inputs["pixel_values"] * nudge
+        reader = self.hf.get_encoder() if self.hf.config.is_encoder_decoder else self.hf
+        with reader.get_input_embeddings().register_forward_hook(lambda _, __, embeddings: embeddings * nudge):
+            nudged = self.logits(plain, Fork(Prefix(inputs), self.fork.branches[:1]))
+        return relative_error(nudged, self.right[: len(nudged)])
+
+    @torch.no_grad()
+    def repeat_on(self, engine: Engine) -> None:
+        self.fork.prefix.computed.clear()  # so that the tower runs again
+        require_close(self.logits(engine, self.fork), self.right, self.limit, "Hugging Face's logits")
+        if self.decodes:
+            self.decode_on(engine, order=[0, 1])
+
+    def decode_twice_on(self, engine: Engine) -> None:
+        """The second time replays the graphs of the first, on other data."""
+        if self.decodes:
+            self.decode_on(engine, order=[0, 1])
+            self.decode_on(engine, order=[1, 0])
+
+    @torch.no_grad()
+    def decode_on(self, engine: Engine, order: list[int]) -> None:
+        """Token by token through the KV cache. There are two prompts, since a size of 1 would compile other code."""
+        length = min(map(len, self.fork.branches))
+        captions = torch.tensor([self.fork.branches[index][:length] for index in order * 2], device=engine.device)
+        prompts = [self.fork.prefix] * 2
+        with engine.prefill(prompts, group_size=2, max_new_tokens=2 * length) as cache:
+            steps = [cache.logits()]
+            for t in range(length):
+                cache.append(captions[:, t])
+                steps.append(cache.logits())
+        by_caption = self.right.split([1 + len(branch) for branch in self.fork.branches])
+        right = torch.stack([by_caption[index][: 1 + length] for index in order * 2])  # [rows, T, V]
+        require_close(centred(torch.stack(steps, 1)), right, self.limit, "the logits of decoding")
+
+
+def centred(logits: Tensor) -> Tensor:
+    """Adding a constant to logits changes nothing, so it must not count for or against them."""
+    return logits.float() - logits.float().mean(-1, keepdim=True)
+
+
+def drawn_image() -> Image.Image:
+    """Not square, and several attention windows wide, so that it shows faults in positions."""
+    image = Image.new("RGB", (340, 120), "beige")
+    pen = ImageDraw.Draw(image)
+    pen.ellipse((20, 15, 110, 105), "red")
+    pen.rectangle((220, 30, 300, 110), "blue")
+    return image
