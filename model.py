@@ -7,7 +7,7 @@ Every pass is a fork: one prefix, and several branches that each continue it.
     caption              ->  question 1, question 2, ...    the scorer
 
 `PlainPath` runs prefix + branch as a sequence of its own for each branch. The engine in engine/ has the same methods
-and gives the same numbers, but runs each prefix once. You need not read it.
+and gives the same numbers up to rounding, but runs each prefix once. You need not read it.
 
 Axes: B images, G captions per image, T caption tokens, C captions in a micro-batch, N tokens in them, V vocabulary.
 """
@@ -33,7 +33,7 @@ MOST_LOGITS = 2**28  # in one plain pass: about 3 GB with their softmax and its 
 
 
 def log_softmax(logits: Tensor, banned: Tensor, temperature: float) -> Tensor:
-    """The policy's distribution, [N, V] in fp32. The sampler and the loss both get it here, so they cannot disagree."""
+    """The policy's distribution, [N, V] in fp32. Sampling and the loss share this temperature and this ban."""
     bias = torch.where(banned, -torch.inf, 0.0)
     return torch.add(bias, logits, alpha=1 / temperature).log_softmax(-1)  # bias + logits / temperature
 
@@ -77,7 +77,7 @@ class Model:
         self.adapters: Any = None  # LoRA's, if it has any
         self.mode: Callable[[], AbstractContextManager] = nullcontext  # checkpointing on, or the adapters off
 
-        # The one place where the path is chosen. The engine must first show that it equals the plain path.
+        # The one place where the path is chosen, for training too. The engine must first equal the plain path.
         plain = PlainPath(self.hf, settings.micro_batch_tokens)
         self.engine = start_engine(self, plain) if settings.sampler == "fast" else None
         self.path = self.engine or plain
@@ -87,7 +87,7 @@ class Model:
     def predict(self, prompts: Sequence[Prefix], tokens: Tensor, mask: Tensor, temperature: float) -> Prediction:
         """Teacher forcing on the captions that `mask` picks out of `tokens`. Both are [B, G, T]."""
         with self.mode():
-            outputs = self.path.forward(caption_forks(prompts, tokens, mask))  # one for each of the N tokens
+            outputs = self.path.forward(caption_forks(prompts, tokens, mask))  # on the plain path, [N, V] logits
         caption_mask = mask[mask.any(-1)]  # [C, T]
 
         def by_caption(function: Callable[..., Tensor]) -> Tensor:

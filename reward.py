@@ -67,7 +67,7 @@ def with_cannot_answer(question: Question) -> Question:
 
 
 def question_text(question: Question, for_chat: bool = True) -> str:
-    """Small models are particular: SmolVLM loses 20 points in flan-t5's layout, which is shorter and so faster."""
+    """The question as a model reads it. flan-t5's layout is shorter, but costs SmolVLM 20 points of accuracy."""
     if not question.options:
         return f"{question.text}\nAnswer with a number or a few words."
     if for_chat:

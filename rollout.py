@@ -1,7 +1,7 @@
 """Rollouts: G sampled captions for each image.
 
 Each caption's random numbers are drawn beforehand from its image's seed. So a caption does not depend on its batch or
-its rank, and our decoding loop and Hugging Face's `generate` write the same captions.
+its rank, and our decoding loop and Hugging Face's `generate` write the same captions, up to rounding.
 
 Axes: B images, G captions per image, T caption tokens, R = B * G rows, V vocabulary.
 """
@@ -18,8 +18,8 @@ from support import batching
 from support.errors import if_out_of_memory
 from support.forks import Fork, Prefix
 
-# The older methods give a caption its first tokens (teacher forcing), in a tensor called `forced`. CapRL never does.
-FREE = -1  # in `forced`: the policy chooses this token
+# Cross-entropy and MIXER give a caption its first tokens (teacher forcing), in `forced_ids`. GRPO never does.
+FREE = -1  # in `forced_ids`: the policy chooses this token
 GREEDY = -1.0  # in place of a random number: take the likeliest token
 
 
@@ -61,13 +61,18 @@ def inverse_cdf(probs: Tensor, uniform: Tensor) -> Tensor:
 
 
 def choose_token(
-    logits: Tensor, banned: Tensor, temperature: float, uniform: Tensor, forced: Tensor, draw: Callable = inverse_cdf
+    logits: Tensor,
+    banned: Tensor,
+    temperature: float,
+    uniform: Tensor,
+    forced_ids: Tensor,
+    draw: Callable = inverse_cdf,
 ) -> Choice:
-    """The next token of each row. `logits` is [R, V]; `uniform` and `forced` are [R]."""
+    """The next token of each row. `logits` is [R, V]; `uniform` and `forced_ids` are [R]."""
     logprobs = log_softmax(logits, banned, temperature)
     tokens = draw(logprobs.exp(), uniform)
     tokens = torch.where(uniform == GREEDY, logprobs.max(-1).indices, tokens)
-    tokens = torch.where(forced == FREE, tokens, forced)
+    tokens = torch.where(forced_ids == FREE, tokens, forced_ids)
     return Choice(tokens, logprobs.gather(-1, tokens[:, None])[:, 0], entropy_of(logprobs))
 
 
@@ -78,47 +83,49 @@ class Sampler:
     temperature: float = 1.0
 
     def sample(
-        self, prompts: Sequence[Prefix], group_size: int, seeds: Sequence[int], forced: Tensor | None = None
+        self, prompts: Sequence[Prefix], group_size: int, seeds: Sequence[int], forced_ids: Tensor | None = None
     ) -> Rollout:
         """G captions for each prompt."""
         uniform = torch.empty(len(prompts), group_size, self.max_new_tokens, dtype=torch.float64)  # [B, G, T]
         for image, seed in enumerate(seeds):
             uniform[image].uniform_(generator=torch.Generator().manual_seed(seed))
-        return self.roll_out(prompts, uniform, forced)
+        return self.roll_out(prompts, uniform, forced_ids)
 
     @torch.no_grad()
     @if_out_of_memory("lower --sampling_tokens or --max_image_tokens")
-    def roll_out(self, prompts: Sequence[Prefix], uniform: Tensor, forced: Tensor | None = None) -> Rollout:
+    def roll_out(self, prompts: Sequence[Prefix], uniform: Tensor, forced_ids: Tensor | None = None) -> Rollout:
         """The captions that these [B, G, T] random numbers give."""
         device = self.policy.device
-        if forced is None:
-            forced = torch.full(uniform.shape, FREE)
-        uniform, forced = uniform.to(device), forced.to(device)
-        tokens = forced.clamp(min=0)
+        if forced_ids is None:
+            forced_ids = torch.full(uniform.shape, FREE)
+        uniform, forced_ids = uniform.to(device), forced_ids.to(device)
+        tokens = forced_ids.clamp(min=0)
         logprobs = torch.zeros(uniform.shape, device=device)
         entropy = torch.zeros(uniform.shape, device=device)
 
-        has_free_tokens = (self.until_stop(forced) & (forced == FREE)).any()  # under cross-entropy there are none
+        has_free_tokens = (
+            self.until_stop(forced_ids) & (forced_ids == FREE)
+        ).any()  # under cross-entropy there are none
         if has_free_tokens:
             decode = self.decode_with_engine if self.policy.engine else self.decode_with_generate
             for images, members in self.blocks(prompts, group_size=uniform.shape[1]):
                 block = images, members
-                choice = decode(prompts[images], uniform[block].flatten(0, 1), forced[block].flatten(0, 1))
+                choice = decode(prompts[images], uniform[block].flatten(0, 1), forced_ids[block].flatten(0, 1))
                 tokens[block], logprobs[block], entropy[block] = (part.view_as(uniform[block]) for part in choice)
 
         mask = self.until_stop(tokens)
         return Rollout(
             tokens=torch.where(mask, tokens, 0),
             mask=mask,
-            forced=mask & (forced != FREE),
+            forced=mask & (forced_ids != FREE),
             logprobs=torch.where(mask, logprobs, 0),
             entropy=torch.where(mask, entropy, 0),
             captions=self.as_text(tokens, mask),
         )
 
-    # Two ways to decode, with the same result. `uniform` and `forced` are [R, T].
+    # Two ways to decode, with the same result. `uniform` and `forced_ids` are [R, T].
 
-    def decode_with_engine(self, prompts: Sequence[Prefix], uniform: Tensor, forced: Tensor) -> Choice:
+    def decode_with_engine(self, prompts: Sequence[Prefix], uniform: Tensor, forced_ids: Tensor) -> Choice:
         """The decoding loop. A prompt is in the KV cache once for its G rows, and a row leaves once it has ended."""
         policy, engine = self.policy, self.policy.engine
         assert engine
@@ -130,7 +137,7 @@ class Sampler:
         with engine.prefill(prompts, len(uniform) // len(prompts), self.max_new_tokens) as cache:
             for t in range(self.max_new_tokens):
                 rows = cache.rows  # those that are still being written
-                choice = choose(cache.logits(), policy.banned, self.temperature, uniform[rows, t], forced[rows, t])
+                choice = choose(cache.logits(), policy.banned, self.temperature, uniform[rows, t], forced_ids[rows, t])
                 tokens[rows, t], logprobs[rows, t], entropy[rows, t] = choice
                 ended[rows] |= (choice.tokens[:, None] == stop_tokens).any(-1)
                 cache.drop(ended)
@@ -139,14 +146,14 @@ class Sampler:
                 cache.append(tokens[cache.rows, t])  # one forward pass, of one token a row
         return Choice(tokens, logprobs, entropy)
 
-    def decode_with_generate(self, prompts: Sequence[Prefix], uniform: Tensor, forced: Tensor) -> Choice:
+    def decode_with_generate(self, prompts: Sequence[Prefix], uniform: Tensor, forced_ids: Tensor) -> Choice:
         """Hugging Face runs that loop, and calls us for each token. Every row has its own copy of the image."""
         tokens, logprobs, entropy = blank_choice(uniform)
         positions = iter(range(self.max_new_tokens))
 
         def logits_processor(_: Tensor, logits: Tensor) -> Tensor:
             t = next(positions)
-            choice = choose_token(logits, self.policy.banned, self.temperature, uniform[:, t], forced[:, t])
+            choice = choose_token(logits, self.policy.banned, self.temperature, uniform[:, t], forced_ids[:, t])
             tokens[:, t], logprobs[:, t], entropy[:, t] = choice
             return torch.full_like(logits, -torch.inf).scatter(1, choice.tokens[:, None], 0.0)  # leaves it no other
 
@@ -198,7 +205,7 @@ class Sampler:
                 self.policy.hf, forks, num_beams=beams, max_new_tokens=self.max_new_tokens, suppress_tokens=banned
             )
             best[images, 0, : found.shape[1]] = found
-        return self.roll_out(prompts, torch.zeros(best.shape), forced=best)
+        return self.roll_out(prompts, torch.zeros(best.shape), forced_ids=best)
 
 
 def blank_choice(like: Tensor) -> Choice:

@@ -8,10 +8,12 @@
                           + kl_coef * (exp(log_ratio) - log_ratio - 1)                    kl_penalty
 
 p is the token's probability under the policy (the captioner in training), p_old under the weights that sampled it, and
-p_ref under the reference (a frozen copy of the policy before training).
+p_ref under the reference (a frozen copy of the policy before training). With one update per rollout, the default, the
+ratio is 1 and nothing is clipped.
 
     python train_grpo.py --config configs/demo.yaml [--setting value ...]
 
+The same loop runs the older methods (cross-entropy, SCST, MIXER). For GRPO, skip whatever says `forced` or `estimator`.
 A rank is one process, on one GPU. Each takes its share of a step's images, and their gradients are summed.
 Axes: B images on this rank, G captions per image, T caption tokens, C captions in a micro-batch.
 """
@@ -47,7 +49,7 @@ from support.settings import parse_settings, setting
 
 def group_relative(rewards: Tensor) -> Tensor:
     """The advantage: how much better each caption is than the others of its image. [B, G] to [B, G]."""
-    rewards = rewards - rewards[:, :1]  # changes nothing, but that equal rewards now give exactly 0 despite rounding
+    rewards = rewards - rewards[:, :1]  # a shift leaves A as it is, and makes equal rewards give exactly 0
     deviations = rewards - rewards.mean(1, keepdim=True)
     variance = deviations.square().sum(1, keepdim=True) / (rewards.shape[1] - 1)
     return deviations / (variance.sqrt() + 1e-4)
@@ -61,7 +63,7 @@ def clipped_loss(ratio: Tensor, advantages: Tensor, clip_low: float, clip_high: 
 
 
 def kl_penalty(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
-    """The k3 estimator: never negative, and its mean over sampled tokens is KL(policy || reference)."""
+    """The k3 estimator: never negative, and its mean over the policy's own samples is KL(policy || reference)."""
     log_ratio = reference_logprobs - logprobs
     return log_ratio.exp() - log_ratio - 1
 
@@ -119,14 +121,14 @@ class Losses(NamedTuple):
 
     total: Tensor
     kl: Tensor
-    clipped: Tensor
+    was_clipped: Tensor  # true where clipping has cut the gradient
 
 
 def token_losses(tokens: Tokens, settings: Settings) -> Losses:
     """Each token's loss. A new term goes here: docs/forking.md has examples."""
     ratio = (tokens.logprobs - tokens.old_logprobs).exp()
     loss = clipped_loss(ratio, tokens.advantages, settings.clip_low, settings.clip_high)
-    clipped = loss > -ratio * tokens.advantages
+    was_clipped = loss > -ratio * tokens.advantages
 
     kl = torch.zeros_like(loss)
     if settings.kl_coef > 0:
@@ -134,7 +136,7 @@ def token_losses(tokens: Tokens, settings: Settings) -> Losses:
         loss = loss + settings.kl_coef * kl
 
     loss = torch.where(tokens.forced, -tokens.logprobs, loss)  # a given token gets cross-entropy instead
-    return Losses(loss, kl, clipped)
+    return Losses(loss, kl, was_clipped)
 
 
 def token_weights(mask: Tensor, settings: Settings) -> Tensor:
@@ -145,7 +147,7 @@ def token_weights(mask: Tensor, settings: Settings) -> Tensor:
             return mask / (mask.sum(-1, keepdim=True) * captions)
         case "token":  # DAPO: the mean over all the step's tokens
             return mask / ranks.total(int(mask.sum()))
-        case "constant":  # Dr. GRPO: the only one that does not divide by a sampled length, which biases the gradient
+        case "constant":  # Dr. GRPO: a fixed divisor, since dividing by a sampled length biases the gradient
             return mask / (captions * settings.max_new_tokens)
 
 
@@ -178,7 +180,8 @@ class Trainer:
         self.sampler = Sampler(self.policy, settings.max_new_tokens, settings.temperature)
         self.estimator = Estimator(settings, self.sampler, self.reward)
 
-        # With no advantage a caption has no gradient and can be skipped, unless the loss has a further term, as KL is.
+        # A caption with no advantage can be skipped, unless another term gives it a gradient, as the KL penalty does.
+        # This finds out by trying `token_losses` on made-up tokens.
         self.trains_every_caption = training.has_gradient_without_advantage(token_losses, Tokens, settings)
 
     def batch(self, step: int) -> Batch:
@@ -191,14 +194,14 @@ class Trainer:
             example = self.train[indices[place]]
             example = draw_questions(example, settings.questions_per_caption, seed, settings.cannot_answer)
             batch.add(example, self.policy.prompter, settings.instruction, seed)  # opens the image, makes the prompt
-        batch.forced = forced_starts(self.policy, batch, settings)  # None in CapRL
+        batch.forced_ids = forced_starts(self.policy, batch, settings)  # None in CapRL
         return batch
 
     def step(self, batch: Batch, log: StepLog) -> None:
         settings = self.settings
 
         with log.phase("sample"):  # 1. G captions for each image
-            rollout = self.sampler.sample(batch.prompts, settings.group_size, batch.seeds, batch.forced)
+            rollout = self.sampler.sample(batch.prompts, settings.group_size, batch.seeds, batch.forced_ids)
 
         with log.phase("reward"):  # 2. [B, G]: the share of questions that the scorer answers from each
             scores = self.reward(batch.examples, rollout.captions)
@@ -229,22 +232,22 @@ class Trainer:
         for update in range(settings.updates_per_rollout):
             for mask in self.policy.micro_batches(prompts, trained):  # their gradients add up
                 rows = mask.any(-1)  # [B, G], true for this micro-batch's C captions
-                if update == 0 and self.reference:
-                    reference = self.reference.predict(prompts, rollout.tokens, mask, settings.temperature)
-                    reference_logprobs[rows] = reference.logprobs
-                policy = self.policy.predict(prompts, rollout.tokens, mask, settings.temperature)
+                inputs = prompts, rollout.tokens, mask, settings.temperature
+                if update == 0 and self.reference:  # it is frozen, so it needs no torch.no_grad
+                    reference_logprobs[rows] = self.reference.predict(*inputs).logprobs
+                prediction = self.policy.predict(*inputs)
                 if update == 0:
                     # These are still the weights that sampled. So the ratio is 1, and its gradient is that of log p.
-                    old_logprobs[rows] = policy.logprobs.detach()
+                    old_logprobs[rows] = prediction.logprobs.detach()
 
                 tokens = Tokens(
-                    logprobs=policy.logprobs,
+                    logprobs=prediction.logprobs,
                     old_logprobs=old_logprobs[rows],
                     reference_logprobs=reference_logprobs[rows],
                     advantages=advantages[rows],
                     mask=mask[rows],
                     forced=rollout.forced[rows],
-                    entropy=policy.entropy,
+                    entropy=prediction.entropy,
                 )
                 losses = token_losses(tokens, settings)
                 (losses.total * weights[rows]).sum().backward()
@@ -252,7 +255,7 @@ class Trainer:
 
             # The sampler computed p_old too. If the two disagree one is wrong, and the run stops before it learns that.
             gap = require_agreement(old_logprobs, rollout.logprobs, rollout.sampled & trained, settings.temperature)
-            grad_norm = self.optimizer.step(lr)
+            grad_norm = self.optimizer.step(lr)  # sums the ranks' gradients, clips, steps and clears them
             log.add(logprob_gap=gap, grad_norm=grad_norm, lr=lr)
 
 

@@ -62,7 +62,7 @@ def time_ours(settings: Settings, lengths: torch.Tensor | None) -> list[dict[str
         with log.phase("data"):
             batch = next(batches)
         if lengths is not None:
-            batch.forced = workloads.forced_to_end_at(trainer.sampler, lengths)
+            batch.forced_ids = workloads.forced_to_end_at(trainer.sampler, lengths)
         trainer.step(batch, log)
         decode = log.metrics["seconds_sample"] - sum(prefills)
         steps.append(log.metrics | {"seconds_prefill": sum(prefills), "seconds_decode": decode})

@@ -26,7 +26,7 @@ def main() -> None:
     def recorded(tokens: Tokens, settings: Settings) -> Losses:
         losses = token_losses(tokens, settings)
         ratio = (tokens.logprobs - tokens.old_logprobs).exp()
-        updates.append({"ratio": ratio, "kl": losses.kl, "clipped": losses.clipped.float(), "loss": losses.total})
+        updates.append({"ratio": ratio, "kl": losses.kl, "clipped": losses.was_clipped.float(), "loss": losses.total})
         return losses
 
     batch, log = trainer.batch(0), StepLog()

@@ -68,7 +68,7 @@ class Batch:
     examples: list[Example] = field(default_factory=list)
     prompts: list[Prefix] = field(default_factory=list)
     seeds: list[int] = field(default_factory=list)
-    forced: Tensor | None = None  # [B, G, T]: see advantage.forced_starts
+    forced_ids: Tensor | None = None  # [B, G, T]: see advantage.forced_starts
     unreadable: list[tuple[Example, str]] = field(default_factory=list)  # those that were left out, with the cause
 
     def add(self, example: Example, prompter: "Prompter", text: str, seed: int = 0, reply: str = "") -> None:

@@ -42,7 +42,7 @@ class StepLog:
         sampled = tokens.mask & ~tokens.forced
         self.token_figures["loss"].append(losses.total.detach()[tokens.mask])
         self.token_figures["cross_entropy"].append(-tokens.logprobs.detach()[tokens.forced])
-        self.token_figures["clip_fraction"].append(losses.clipped[sampled])
+        self.token_figures["clip_fraction"].append(losses.was_clipped[sampled])
         if has_reference:
             self.token_figures["kl"].append(losses.kl.detach()[sampled])
 
