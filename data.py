@@ -9,7 +9,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -50,6 +50,14 @@ class Example:
     labelled_by: str = ""  # the model that wrote the questions, if a model did
     split: str = ""  # "" if the row names none
     extra: dict[str, Any] = field(default_factory=dict, hash=False)  # the row's other fields
+
+    @property
+    def multiple_choice(self) -> tuple[Question, ...]:
+        return tuple(question for question in self.questions if question.options)
+
+    @property
+    def open_questions(self) -> tuple[Question, ...]:
+        return tuple(question for question in self.questions if not question.options)
 
 
 def load_examples(
@@ -93,11 +101,9 @@ def keep_usable(
     usable = []
     left_out: Counter[str] = Counter()
     for example in examples:
-        multiple_choice = tuple(question for question in example.questions if question.options)
-        if questions and multiple_choice != example.questions:
-            left_out["open questions"] += len(example.questions) - len(multiple_choice)
-            example = replace(example, questions=multiple_choice)
-        if questions and not multiple_choice:
+        if questions and example.open_questions:  # they stay in the example, for a user's own reward
+            left_out["open questions"] += len(example.open_questions)
+        if questions and not example.multiple_choice:
             left_out["images without a multiple-choice question"] += 1
         elif captions and not example.captions:
             left_out["images without a reference caption"] += 1

@@ -113,7 +113,8 @@ class Model:
         if not forks:
             return torch.zeros(0, len(labels))
         spellings = torch.tensor(self.prompter.label_tokens(labels), device=self.device)  # [labels, 2]: "A" and " A"
-        logits = self.path.next_token_logits(forks, spellings)  # [branches, labels, 2]
+        with self.mode():
+            logits = self.path.next_token_logits(forks, spellings)  # [branches, labels, 2]
         return logits.amax(-1).float().cpu()
 
 

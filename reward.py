@@ -25,6 +25,7 @@ from support.forks import Fork
 from support.images import open_image
 from support.reward_spec import RewardSettings
 from support.scoring.cider import Cider
+from support.scoring.claims import Claim, check_claims
 from support.scoring.text_metrics import COCO_METRICS, coco_metric
 
 CANNOT_ANSWER = "Cannot answer from the caption"
@@ -40,9 +41,12 @@ def mcq_reward(questions: Sequence[Question], choices: Sequence[int]) -> float:
 
 
 def draw_questions(example: Example, count: int, seed: int, cannot_answer: bool = False) -> Example:
-    """The example with this step's multiple-choice questions: `count` of them, or each once if that is 0."""
+    """The example with this step's multiple-choice questions: `count` of them, or each once if that is 0.
+
+    Its open questions come after those. Only a user's own reward reads them.
+    """
     rng = random.Random(seed)
-    pool = [question for question in example.questions if question.options]
+    pool = example.multiple_choice
     count = count or len(pool)
     drawn: list[Question] = []
     while pool and len(drawn) < count:  # goes round again if the image has too few
@@ -50,7 +54,7 @@ def draw_questions(example: Example, count: int, seed: int, cannot_answer: bool 
             drawn.append(shuffled(question, rng))
     if cannot_answer:
         drawn = [with_cannot_answer(question) for question in drawn]
-    return replace(example, questions=tuple(drawn[:count]))
+    return replace(example, questions=(*drawn[:count], *example.open_questions))
 
 
 def shuffled(question: Question, rng: random.Random) -> Question:
@@ -124,6 +128,19 @@ def likeliest_options(model: Model, forks: Sequence[Fork], questions: Sequence[Q
     return [int(row[: len(question.options)].argmax()) for row, question in zip(logits, questions)]
 
 
+# Questions pay for coverage alone. These two pay for a caption that is true and that ends.
+
+
+def supported_reward(claims: Sequence[Claim]) -> float:
+    """A caption is as true as its weakest claim, by a VLM that sees the image. Saying nothing earns nothing."""
+    return min((claim.support for claim in claims), default=0.0)
+
+
+def finished_reward(caption: Caption) -> float:
+    """1 if the policy ended the caption itself, and 0 if it was cut off."""
+    return float(caption.finished)
+
+
 # Other rewards, for ablations and for the older methods
 
 
@@ -188,7 +205,7 @@ class Reward:
             return Scores(torch.zeros(0, 1, dtype=torch.float64))
         scores = Scores(torch.zeros(len(captions), len(captions[0]), dtype=torch.float64))
         if self.scorer:
-            readings = [(caption, example.questions) for example, caption in pairs(examples, captions)]
+            readings = [(caption, example.multiple_choice) for example, caption in pairs(examples, captions)]
             scores.choices = self.scorer.choose(readings)
             scores.cut = self.scorer.cut
         for name, weight in self.weights.items():
@@ -206,6 +223,10 @@ class Reward:
         match name:
             case "mcq":
                 return [mcq_reward(example.questions, chosen) for (example, _), chosen in zip(rows, choices)]
+            case "supported" if self.judge:
+                return [supported_reward(claims) for claims in check_claims(self.judge, examples, captions)]
+            case "finished":
+                return [finished_reward(caption) for _, caption in rows]
             case "wrong":
                 return [wrong_reward(example.questions, chosen) for (example, _), chosen in zip(rows, choices)]
             case "length":

@@ -97,7 +97,7 @@ class Settings(EstimatorSettings, RewardSettings, RunSettings):
     def check(self) -> None:
         if self.group_size < 2 and self.advantage in ("group", "leave_one_out"):
             raise UserError(f"setting group_size must be at least 2: advantage {self.advantage} compares captions")
-        training.check_reward(self)
+        training.check_settings(self)
 
 
 # The loss
@@ -170,12 +170,12 @@ class Trainer:
         self.held_out = held_out
 
         self.scorer = training.load_scorer(settings, train, held_out)
-        self.judge = training.load_judge(settings)
-        self.reward = Reward(settings, self.scorer, self.judge, train)
-
         self.policy = Model(settings.policy, "policy", settings)
         training.unfreeze(self.policy, settings)
         self.reference = training.frozen_copy(self.policy) if settings.kl_coef > 0 else None
+        self.judge = training.load_judge(settings, self.policy, self.reference)  # None in CapRL
+        self.reward = Reward(settings, self.scorer, self.judge, train)
+
         self.optimizer = Optimizer(self.policy.hf, settings.max_grad_norm)  # AdamW, sharded over the ranks (ZeRO-1)
         self.sampler = Sampler(self.policy, settings.max_new_tokens, settings.temperature)
         self.estimator = Estimator(settings, self.sampler, self.reward)

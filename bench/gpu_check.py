@@ -19,9 +19,9 @@ from PIL import Image
 from bench import workloads
 from engine.graphs import WORKSPACE
 from engine.switches import ON
-from evaluate import evaluate_held_out
 from support import hardware, preflight, training
 from support.errors import UserError, run_main
+from support.runs.held_out import Evaluator
 from support.runs.step_log import StepLog
 from support.settings import parse_settings
 from train_grpo import Settings, Trainer
@@ -62,6 +62,7 @@ def two_steps(table: dict[str, str]) -> bool:
         settings = workload(Path(folder))
         examples, _ = training.load_data(settings)
         trainer = Trainer(settings, examples[:IMAGES], examples[IMAGES:])
+        evaluate = Evaluator(trainer)
         assert trainer.scorer
         table["Training"] = "LoRA" if settings.lora_rank else "every weight"
         checked = {"the policy's engine": trainer.policy.engine, "the scorer's engine": trainer.scorer.model.engine}
@@ -69,7 +70,7 @@ def two_steps(table: dict[str, str]) -> bool:
         table["Turned off"] = ", ".join(checked_off) or "nothing"
 
         for step in range(settings.steps):
-            evaluate_held_out(trainer.sampler, trainer.scorer, trainer.held_out, settings.instruction)
+            evaluate(trainer.held_out)
             log = StepLog()
             trainer.step(trainer.batch(step), log)
             figures = {name: log.metrics[name] for name in ("seconds", "peak_memory_gb", "logprob_gap", "grad_norm")}

@@ -65,11 +65,11 @@ def run_with_kills(flags: list[str], out: Path, kills: int) -> int:
     return torn
 
 
-def outcome(out: Path) -> tuple[bytes, str]:
-    """The final weights, and the logs without their timings and memory."""
+def outcome(out: Path) -> tuple[list[bytes], str]:
+    """The final and the best weights, and the logs without their timings and memory."""
     rows = [row for name in ("metrics", "eval", "samples") for row in files.read_lines(out / f"{name}.jsonl")]
     logs = [{name: value for name, value in row.items() if not name.startswith(("seconds", "peak"))} for row in rows]
-    return (out / "final/model.safetensors").read_bytes(), json.dumps(logs)
+    return [path.read_bytes() for path in sorted(out.glob("[bf]*/model.safetensors"))], json.dumps(logs)
 
 
 def main() -> None:
@@ -83,7 +83,7 @@ def main() -> None:
         settings |= {"scorer": save_random_model("qwen2", folder / "scorer"), "check_scorer": False, "kl_coef": 0.1}
         settings |= {"train_data": scenes.write_scenes(folder / "data", 7, "kills"), "advantage": "learned"}
         settings |= {"steps": 5 * args.kills, "images_per_step": 3, "group_size": 3, "max_new_tokens": 8}
-        settings |= {"max_image_tokens": 16, "lr": 1e-3, "save_every": 2}
+        settings |= {"max_image_tokens": 16, "lr": 1e-3, "save_every": 2, "hold_out": 2, "eval_every": 3}
         flags = [f"--{name}={value}" for name, value in settings.items()]
         run_with_kills(flags, folder / "whole", 0)
         torn = run_with_kills(flags, folder / "killed", args.kills)

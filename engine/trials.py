@@ -16,6 +16,7 @@ from engine import attention, layers
 from engine.shared import Engine
 from engine.switches import COMPILING, switched_off
 from support.forks import Fork, Prefix
+from support.loading import needs_vision
 
 if TYPE_CHECKING:
     from model import Model, PlainPath
@@ -94,7 +95,7 @@ class Trial:
     @torch.no_grad()
     def __init__(self, model: "Model", plain: "PlainPath") -> None:
         self.hf = model.hf
-        self.decodes = model.role != "scorer"
+        self.decodes = needs_vision(model.role)
         prompter = model.prompter
         if self.decodes:
             captions = [prompter.encode_reply(caption)[:8] for caption in CAPTIONS]
@@ -102,7 +103,9 @@ class Trial:
         else:
             self.fork = prompter.fork(None, [f"Is this a caption? {caption}" for caption in CAPTIONS])
         self.right = self.logits(plain, self.fork)
-        self.limit = max(LEAST_LIMIT, NOISE_FACTOR * self.rounding_noise(plain))
+        self.limit = LEAST_LIMIT
+        if self.hf.dtype != torch.float32:
+            self.limit = max(LEAST_LIMIT, NOISE_FACTOR * self.rounding_noise(plain))
 
     def logits(self, path: "PlainPath | Engine", fork: Fork) -> Tensor:
         """[N, V]"""

@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-SCRIPTS = ("train_grpo", "evaluate", "curate", "data")
+SCRIPTS = ("train_grpo", "evaluate", "curate", "report", "data")
 
 
 def main() -> None:

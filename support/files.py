@@ -7,6 +7,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -34,6 +35,12 @@ def write_text(path: Path, parts: Iterable[str]) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, [json.dumps(value, indent=1, ensure_ascii=False), "\n"])
+
+
+def write_json_array(path: Path, rows: Iterable[Any]) -> None:
+    """Row by row, so that they need not fit in memory."""
+    lines = (("," if index else "") + json_line(row) for index, row in enumerate(rows))
+    write_text(path, chain("[", lines, "]\n"))
 
 
 def read_json(path: Path) -> Any:

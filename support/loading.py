@@ -34,9 +34,13 @@ def read_config(name: str, role: str) -> Any:
     """It downloads no weights."""
     with reading_model(name, role):
         config = transformers.AutoConfig.from_pretrained(name)
-    if role != "scorer" and (not has_vision(config) or config.is_encoder_decoder):
+    if needs_vision(role) and (not has_vision(config) or config.is_encoder_decoder):
         raise UserError(f"setting {role}: {name} is not a decoder-only image-text model")
     return config
+
+
+def needs_vision(role: str) -> bool:
+    return role not in ("scorer", "eval_scorer")
 
 
 def has_vision(config: Any) -> bool:
@@ -69,7 +73,7 @@ def load_pretrained(name: str, role: str, precision: str) -> tuple[Any, Any]:
     missing = sorted(report["missing_keys"])
     if missing:
         raise UserError(f"setting {role}: {name} lacks {len(missing)} of its weights, such as {missing[0]}")
-    if role != "scorer" and not processor.chat_template:
+    if needs_vision(role) and not processor.chat_template:
         raise UserError(f"setting {role}: {name} has no chat template; use an instruction-tuned model")
     return model.to(hardware.device()).eval().requires_grad_(False), processor
 

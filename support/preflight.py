@@ -96,8 +96,11 @@ def training_memory(shapes: Mapping[str, Shape], settings: "Settings", rank_coun
     trained = trained_parameters(policy, settings)
     state_bytes = 8 if policy.bytes_each == 4 else 12  # Adam's moments, and the fp32 masters of bf16 weights
     parts: dict[str, float] = {"weights": sum(shape.weight_bytes for shape in shapes.values())}
-    if settings.kl_coef > 0 and not settings.lora_rank:
-        parts["weights"] += trained * policy.bytes_each  # the reference
+    judges_itself = "judge" in shapes and settings.judge in ("", settings.policy)
+    if judges_itself:
+        parts["weights"] -= policy.weight_bytes
+    if (settings.kl_coef > 0 or judges_itself) and not settings.lora_rank:
+        parts["weights"] += trained * policy.bytes_each  # the reference, which is also that judge
     parts["gradient and optimizer"] = trained * (4 + state_bytes / rank_count)
     if not torch.cuda.is_available():  # RAM is taken only as it is used, so the rest depends on the captions
         return parts
@@ -164,9 +167,10 @@ def disk_bytes(policy: Shape, settings: "Settings") -> int:
         weights += policy.adapted_parameters * (4 - policy.bytes_each)
     checkpoint = weights + 12 * trained_parameters(policy, settings)
     saves = math.ceil(settings.steps / (settings.save_every or settings.steps))
+    best = 2 * weights if settings.eval_data or settings.hold_out else 0  # and the one before it
     if saves > settings.keep_checkpoints:
-        return (settings.keep_checkpoints + 1) * checkpoint
-    return saves * checkpoint + weights  # and final/
+        return (settings.keep_checkpoints + 1) * checkpoint + best
+    return saves * checkpoint + weights + best  # with final/
 
 
 def require_disk(policy: Shape, settings: "Settings") -> None:
@@ -230,7 +234,7 @@ def say_what_is_on(*models: Model | None) -> None:
     if not loaded:
         return
     dtype = loaded[0].hf.dtype
-    with_engine = [model.role for model in loaded if model.engine]
+    with_engine = dict.fromkeys(model.role for model in loaded if model.engine)
     on = [f"the engine for {' and '.join(with_engine)}", *switched_on(dtype)] if with_engine else ["the plain path"]
     ranks.say(
         f"{hardware.device_name()}, {'bf16' if dtype == torch.bfloat16 else 'fp32'}, {ranks.count()} "

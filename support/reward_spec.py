@@ -20,7 +20,7 @@ from support.scoring.text_metrics import COCO_METRICS, coco_scorer
 from support.settings import CommonSettings, setting
 
 JUDGE_PROMPT = "Caption: {caption}\nHow accurate and complete is this caption of the image? Give a score from 1 to 5."
-BUILT_IN = ("mcq", "wrong", "length", "judge", "cider", *COCO_METRICS, "bcmr", "none")
+BUILT_IN = ("mcq", "supported", "finished", "wrong", "length", "judge", "cider", *COCO_METRICS, "bcmr", "none")
 BCMR = {"bleu1": 0.5, "bleu2": 0.5, "bleu3": 1, "bleu4": 1, "cider": 1, "meteor": 5, "rouge": 2}
 SHORTHANDS: dict[str, dict[str, float]] = {"bcmr": BCMR, "none": {}}
 TERM = re.compile(
@@ -37,10 +37,10 @@ class RewardSettings(CommonSettings):
     scorer: str = setting("Qwen/Qwen2.5-3B-Instruct", "the text-only model that answers the questions; empty: none")
     questions_per_caption: int = setting(0, "questions drawn for each image in a step; 0: each of its questions once")
     cannot_answer: bool = setting(False, "offer a 'cannot answer' option; the `wrong` reward turns this on")
-    check_scorer: bool = setting(True, "refuse a scorer that cannot read the captions or questions", may_change=True)
+    check_scorer: bool = setting(True, "refuse a scorer that cannot read, or a judge that cannot see", may_change=True)
     length_free: int = setting(0, "the `length` reward is 1 up to this many tokens")
     length_limit: int = setting(0, "the `length` reward falls to 0 at this many tokens; if not given, max_new_tokens")
-    judge: str = setting("", "the VLM of the `judge` reward; empty: the policy before training")
+    judge: str = setting("", "the VLM of the `supported` and `judge` rewards; empty: the policy before training")
     judge_prompt: str = setting(JUDGE_PROMPT, "asks the judge for a score from 1 to 5; holds {caption}")
 
     @property

@@ -1,9 +1,11 @@
 """What train_grpo.py needs before its first step: checked settings, data, and models that are ready to train."""
 
 import copy
+import heapq
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,12 +18,13 @@ from engine.shared import Engine
 from model import Model, PlainPath
 from reward import Scorer
 from support import loading, lora, ranks
+from support.batching import derive_seed
 from support.errors import UserError
 from support.runs import checkpoints, validity
-from support.scoring import scorer_checks
+from support.scoring import claims, scorer_checks
 
 if TYPE_CHECKING:
-    from train_grpo import Losses, Settings, Tokens
+    from train_grpo import Losses, Settings, Tokens, Trainer
 
 
 # Settings
@@ -43,10 +46,12 @@ def implied_defaults(settings: "Settings") -> dict[str, Any]:
     return {name: earlier.get(name, value) for name, value in implied.items()}
 
 
-def check_reward(settings: "Settings") -> None:
+def check_settings(settings: "Settings") -> None:
     terms = settings.reward_weights
     if settings.needs_questions and not settings.scorer:
         raise UserError(f"setting scorer is empty, but the reward '{settings.reward}' needs one")
+    if settings.hold_out and settings.eval_data:
+        raise UserError('give one of the settings hold_out and eval_data; --eval_data "" clears that of a config')
     if "{caption}" not in settings.judge_prompt:
         raise UserError("setting judge_prompt must hold {caption}")
     if begun_with(settings):
@@ -65,21 +70,42 @@ def load_data(settings: "Settings") -> tuple[list[Example], list[Example]]:
     needs_captions = settings.needs_references or settings.forced_tokens > 0
     train = load(settings.train_data, split="train")
     train = keep_usable(train, settings.train_data, questions=settings.needs_questions, captions=needs_captions)
-    if not settings.eval_data:
-        return train, []
+    if settings.hold_out:
+        train, held_out = split_off(train, settings.hold_out)
+    elif settings.eval_data:
+        held_out = load(settings.eval_data, split=settings.eval_split)
+    else:
+        held_out = []
+    if settings.eval_scorer and not any(example.questions for example in held_out):
+        raise UserError("setting eval_scorer is given, but there are no held-out questions: see hold_out and eval_data")
 
-    held_out = load(settings.eval_data, split=settings.eval_split)
-    shared = ranks.on_first(lambda: ids_of_copies(train, held_out))
+    shared = ranks.on_first(lambda: ids_of_copies(train, held_out)) if held_out else set()
     if not shared:
         return train, held_out
-    overlap = f"{len(shared):,} images of train_data are also in eval_data, such as {min(shared)}"
-    if begun_with(settings).get("the content of train_data") == validity.data_digest(train):
+    overlap = f"{len(shared):,} images of train_data are also held out, such as {min(shared)}"
+    if begun_with(settings).get("the content of train_data") == train_digest(settings, train):
         ranks.say(f"Warning: {overlap}. This run has trained on them, so its held-out figures are too high.")
         return train, held_out
     if len(shared) == len(train):
         raise UserError("every image of train_data is also in eval_data, so none is held out")
     ranks.say(f"{overlap}. They are left out of training.")
     return [example for example in train if example.id not in shared], held_out
+
+
+def split_off(examples: list[Example], count: int) -> tuple[list[Example], list[Example]]:
+    """The choice depends on the ids alone, so runs with other seeds or ranks hold the same images out."""
+    if count >= len(examples):
+        raise UserError(f"setting hold_out is {count:,}, but train_data has only {len(examples):,} images")
+    held_out = heapq.nsmallest(count, examples, key=lambda example: derive_seed("hold_out", example.id))
+    ids = {example.id for example in held_out}
+    ranks.say(f"{count:,} of them are held out for evaluation.")
+    return [example for example in examples if example.id not in ids], held_out
+
+
+def train_digest(settings: "Settings", train: Sequence[Example]) -> str:
+    if settings.needs_questions:  # as format version 1 takes it
+        train = [replace(example, questions=example.multiple_choice) for example in train]
+    return validity.data_digest(train)
 
 
 def ids_of_copies(examples: Sequence[Example], originals: Sequence[Example]) -> set[str]:
@@ -105,9 +131,12 @@ def file_size(example: Example) -> int | None:
 def model_names(settings: "Settings", held_out: Sequence[Example]) -> dict[str, str]:
     """Those that the run loads, by role."""
     names = {"policy": settings.policy}
-    if settings.scorer and (settings.needs_questions or any(example.questions for example in held_out)):
+    asks_held_out = any(example.questions for example in held_out)
+    if settings.scorer and (settings.needs_questions or (asks_held_out and not settings.eval_scorer)):
         names["scorer"] = settings.scorer
-    if "judge" in settings.reward_weights:
+    if settings.eval_scorer:
+        names["eval_scorer"] = settings.eval_scorer
+    if settings.reward_weights.keys() & {"judge", "supported"}:
         names["judge"] = settings.judge or settings.policy
     return names
 
@@ -116,7 +145,7 @@ def load_scorer(settings: "Settings", train: Sequence[Example], held_out: Sequen
     if "scorer" not in model_names(settings, held_out):
         return None
     scorer = Scorer(Model(settings.scorer, "scorer", settings))
-    if settings.check_scorer:
+    if settings.check_scorer and not settings.eval_scorer:
         scorer_checks.require_legible(scorer, held_out)
     if settings.check_scorer and settings.needs_questions:
         scorer_checks.require_legible(scorer, train)
@@ -126,9 +155,31 @@ def load_scorer(settings: "Settings", train: Sequence[Example], held_out: Sequen
     return scorer
 
 
-def load_judge(settings: "Settings") -> Model | None:
+def load_eval_scorer(trainer: "Trainer") -> Scorer | None:
+    """The one that answers the held-out questions."""
+    settings = trainer.settings
+    if not settings.eval_scorer:
+        return trainer.scorer
+    scorer = Scorer(Model(settings.eval_scorer, "eval_scorer", settings))
+    if settings.check_scorer:
+        scorer_checks.require_legible(scorer, trainer.held_out)
+        fault = scorer_checks.reading_fault(scorer)
+        if fault:
+            raise UserError(f"setting eval_scorer: {fault}, so held-out accuracy would be noise. Use a stronger one")
+    return scorer
+
+
+def load_judge(settings: "Settings", policy: Model, reference: Model | None) -> Model | None:
     name = model_names(settings, []).get("judge")
-    return Model(name, "judge", settings) if name else None
+    if not name:
+        return None
+    is_untrained_policy = name == settings.policy
+    judge = (reference or frozen_copy(policy)) if is_untrained_policy else Model(name, "judge", settings)
+    if "supported" in settings.reward_weights and settings.check_scorer:
+        fault = claims.judging_fault(judge)
+        if fault:
+            raise UserError(f"setting judge: {fault}, so `supported` would be noise. Use a stronger one")
+    return judge
 
 
 def unfreeze(policy: Model, settings: "Settings") -> None:
@@ -173,6 +224,8 @@ def frozen_copy(policy: Model) -> Model:
     budget = policy.settings.micro_batch_tokens
     reference.engine = Engine(reference.hf, budget) if policy.engine else None
     reference.path = reference.engine or PlainPath(reference.hf, budget)
+    if policy.engine and reference.engine and len(frozen) == len(loading.vision_modules(policy.hf)):
+        reference.engine.encode_image = policy.engine.encode_image  # with what it remembers
     return reference
 
 

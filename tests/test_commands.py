@@ -101,6 +101,8 @@ def test_the_wheel_holds_only_caprl_and_runs_outside_the_checkout(flags, tmp_pat
         return finished.stdout
 
     assert "The model is in" in caprl("train_grpo", "--config", "demo", *flags(reward="mcq", eval_data=""))
+    assert "reward" in caprl("report", tmp_path / "run", "--out", "page.html")
+    assert "Training curves" in (tmp_path / "page.html").read_text()
     assert "--policy" in caprl("evaluate", "--help")
     assert "--shuffles" in caprl("curate", "filter", "--help")
 

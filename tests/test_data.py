@@ -179,11 +179,11 @@ def test_reading_data_does_not_import_torch():
 def test_keep_usable(capsys):
     both, only_open = Example("1", "a", (OPEN, CHOICE), ("A boat.",)), Example("2", "b", (OPEN,), ("A pier.",))
     uncaptioned = Example("3", "c", (CHOICE,))
-    examples, stripped = [both, only_open, uncaptioned], Example("1", "a", (CHOICE,), ("A boat.",))
-    assert keep_usable(examples, "file", questions=True) == [stripped, uncaptioned]
+    examples = [both, only_open, uncaptioned]
+    assert keep_usable(examples, "file", questions=True) == [both, uncaptioned]
     assert capsys.readouterr().err == "file: left out 2 open questions, 1 images without a multiple-choice question\n"
     assert keep_usable(examples, "file", captions=True) == [both, only_open]
-    assert keep_usable(examples, "file", questions=True, captions=True) == [stripped]
+    assert keep_usable(examples, "file", questions=True, captions=True) == [both]
     with pytest.raises(UserError, match=r"file has nothing to use.*reference caption"):
         keep_usable([uncaptioned], "file", captions=True)
 

@@ -1,15 +1,17 @@
 import json
 import shutil
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import noise_image, read_rows, train, weights, write_data, write_rows
+from helpers import load, noise_image, read_rows, train, weights, write_data, write_rows
 from safetensors.torch import save_file
 
 import evaluate
 import reward
+from data import load_examples
 from support.errors import UserError
 from support.scoring import answers, results
 
@@ -59,6 +61,7 @@ def test_accuracy_controls_categories_and_what_was_not_scored(command, reader, t
     (tmp_path / "coco.json").write_text(json.dumps(captions))
     found = command(reader, "--data", write_rows(tmp_path / "val.jsonl", rows), "--captions", tmp_path / "coco.json")
     assert (found["accuracy"], found["accuracy_without_caption"], found["questions"]) == (0.5, 0.25, 4)
+    assert found["wrong_without_caption"] == 0  # this scorer passes
     # Images 1, 2 and 3 get the captions of 3, 5 and 1, which answer only what a guess does.
     assert (found["accuracy_with_other_caption"], found["gain_over_other_caption"]) == (0.25, 0.25)
     assert [found[kind] for kind in ("right", "not_covered", "wrong")] == [1 / 3] * 3
@@ -275,3 +278,50 @@ def test_a_bad_row_is_named_in_the_results(command, reader, tmp_path):
     found = command(reader, "--data", write_rows(tmp_path / "val.jsonl", rows), "--captions", captions)
     assert found["questions"] == 2
     assert [count for reason, count in found["not_scored"].items() if "pink" in reason] == [1]
+
+
+def test_captions_are_a_data_file_here_and_in_datasets(command, tiny, tmp_path, flags):
+    import datasets
+
+    (tmp_path / "photos").mkdir()
+    for index in range(3):
+        noise_image(60, 60, index).save(tmp_path / f"photos/{index}.png")
+    command("--data", tmp_path / "photos", "--policy", tiny("idefics3"), "--max_new_tokens=6")
+    written = str(tmp_path / "out/captions.jsonl")
+    examples, left_out = load_examples(written)
+    assert [Path(example.image).resolve() for example in examples] == sorted((tmp_path / "photos").iterdir())
+    assert ([example.captions for example in examples], left_out) == (
+        [(row["caption"],) for row in read_rows(written)],
+        {},
+    )
+    assert datasets.Dataset.from_json(written, cache_dir=tmp_path / "cache").to_list() == read_rows(written)
+
+
+def test_a_temperature_samples_captions_that_depend_on_the_seed_alone(command, tiny, data, tmp_path, monkeypatch):
+    def captions(out, *flags):
+        command("--data", data, "--policy", tiny("idefics3"), "--max_new_tokens=6", "--precision=fp32", *flags, out=out)
+        return [row["caption"] for row in read_rows(tmp_path / out / "captions.jsonl")]
+
+    sampled = captions("hot", "--temperature=1")
+    assert (
+        len({*sampled, *captions("seed", "--temperature=1", "--seed=1"), *captions("cool", "--temperature=0.3")}) > 12
+    )
+    monkeypatch.setattr(evaluate, "IMAGES_PER_BATCH", 2)
+    assert captions("again", "--temperature=1") == sampled != captions("greedy")
+
+
+def test_captioning_keeps_no_caption_in_memory(command, tiny, tmp_path, monkeypatch):
+    (tmp_path / "photos").mkdir()
+    for index in range(100):
+        (tmp_path / f"photos/{index}.png").write_bytes(b"never opened")
+    policy = load(tiny("idefics3"))
+    monkeypatch.setattr(evaluate, "Model", lambda *_: policy)
+    monkeypatch.setattr(
+        evaluate, "write_captions", lambda _, examples, *__: ({"id": e.id, "caption": "x" * 100_000} for e in examples)
+    )
+    tracemalloc.start()
+    for _ in range(2):  # and when it resumes
+        assert command("--data", tmp_path / "photos", "--policy", tiny("idefics3"))["images"] == 100
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 100 * 100_000 / 2

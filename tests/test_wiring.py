@@ -59,7 +59,7 @@ LEARNING = {
 # These change no weight, or only by rounding. Each has a test below, or in the file named here.
 OTHERS = {
     *("sampler", "micro_batch_tokens", "sampling_tokens", "checkpointing", "check_scorer"),
-    *("image_root", "fields", "train_data", "eval_data", "eval_split", "out"),
+    *("image_root", "fields", "train_data", "eval_data", "eval_split", "hold_out", "eval_scorer", "out"),
     *("eval_every", "tracker"),  # test_training.py
     *("save_every", "keep_checkpoints", "accept_changes"),  # support/runs/test_resume.py
     *("check_room", "dry_run"),  # support/test_preflight.py
@@ -148,7 +148,7 @@ def test_held_out_images_are_left_out_of_training_by_path_or_as_copies(flags, tm
     held_out = write_rows(tmp_path / "val.jsonl", [rows[0], rows[1] | {"image": "copy.png", "id": "copy"}])
     trained, evaluated = training.load_data(settings_from(flags(train_data=source, eval_data=held_out)))
     assert ([example.id for example in trained], len(evaluated)) == (["test-2", "test-3", "test-4"], 2)
-    assert "2 images of train_data are also in eval_data" in capsys.readouterr().out
+    assert "2 images of train_data are also held out" in capsys.readouterr().out
     with pytest.raises(UserError, match="none is held out"):
         train(flags(train_data=source, eval_data=source))
 
@@ -176,3 +176,48 @@ def test_the_two_example_rewards_act_with_every_config(config, tmp_path):
 def test_a_term_that_could_not_act_is_refused(flags, changes, named):
     with pytest.raises(UserError, match=named):
         settings_from(flags(**changes))
+
+
+def test_hold_out_takes_the_same_images_whatever_the_seed_or_the_order(flags, tmp_path):
+    rows = read_rows(source := write_data(tmp_path, 8))
+
+    def ids(**changes):
+        parts = training.load_data(settings_from(flags(train_data=source, **{"hold_out": 3} | changes)))
+        return [{example.id for example in part} for part in parts]
+
+    trained, held_out = ids()
+    assert (len(trained), len(held_out), len(trained | held_out)) == (5, 3, 8)
+    write_rows(source, rows[::-1])
+    assert ids(seed=5) == [trained, held_out]
+    assert {row["images"] for row in read_rows(train(flags(train_data=source, hold_out=3)) / "eval.jsonl")} == {3}
+    for changes in ({"hold_out": 8}, {"eval_data": source}):
+        with pytest.raises(UserError, match="setting.* hold_out"):
+            ids(**changes)
+
+
+def test_the_eval_scorer_answers_the_held_out_questions_and_does_not_train(flags, tiny, held_out, tmp_path):
+    def outcome(name, **changes):
+        out = train(flags(eval_data=held_out, steps=1, out=tmp_path / name, **changes))
+        return read_rows(out / "samples.jsonl")[0]["answers"], read_rows(out / "metrics.jsonl")[0]["reward"]
+
+    both = outcome("both", eval_scorer=tiny("t5"))
+    usual, other = outcome("usual"), outcome("other", scorer=tiny("t5"))
+    assert usual[0] != other[0]
+    assert both == (other[0], usual[1])
+    with pytest.raises(UserError, match="setting eval_scorer"):
+        train(flags(eval_scorer=tiny("t5")))
+
+
+def test_a_users_reward_gets_the_open_questions_and_the_rows_other_fields(flags, tmp_path):
+    rows = read_rows(source := write_data(tmp_path, 2))
+    for row in rows:
+        row["questions"].insert(0, {"question": "How many?", "answer": "2"})
+        row["weight"] = 10
+    (tmp_path / "mine.py").write_text(
+        "def f(examples, captions):\n"
+        "    return [[e.extra['weight'] * int(e.questions[-1].accepted[0])] * 3 for e in examples]"
+    )
+    trainer = trainer_from(flags(train_data=write_rows(source, rows), reward=f"mcq + {tmp_path}/mine.py:f"))
+    log = take_step(trainer)
+    assert log.metrics["reward"] == pytest.approx(20 + log.metrics["right"])
+    assert len(log.group["captions"][0]["answers"]) == 5

@@ -1,7 +1,7 @@
 """Stage 1: drop the images that are unusable, repeated, or held out for evaluation."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -45,9 +45,10 @@ def collect(settings: Collect, examples: list[Example], journal: Journal) -> Ite
         inspector.vlm = load_vlm(settings.model, settings)
     mine = ranks.share(pending)
     journal.record(in_batches(mine, inspector.examine), len(mine), "collecting")
-    findings = journal.results()
+    on_disk = journal.results()
     if ranks.rank() > 0:
         return
+    findings = dict(on_disk)
 
     for example in held_out:
         if "error" in findings[example.id]:
@@ -120,7 +121,7 @@ class Inspector:
     def __init__(self, settings: Collect, held_out: set[str]) -> None:
         self.settings = settings
         self.held_out = held_out
-        self.earlier: dict[str, Finding] = {}
+        self.earlier: Mapping[str, Finding] = {}
         self.vlm: Model | None = None
 
     @cached_property

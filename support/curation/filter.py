@@ -14,7 +14,6 @@ from support import ranks
 from support.batching import chunks, derive_seed
 from support.curation.stage import Dropped, Outcome, StageSettings, by_id, in_batches, load_vlm
 from support.runs.journal import Finding, Journal
-from support.scoring.answers import multiple_choice
 from support.settings import setting
 
 
@@ -33,8 +32,8 @@ class Filter(StageSettings):
 def filter_questions(settings: Filter, examples: list[Example], journal: Journal) -> Iterator[Outcome]:
     to_ask = []
     for example in examples:
-        if multiple_choice(example):
-            to_ask.append(replace(example, questions=multiple_choice(example)))
+        if example.multiple_choice:
+            to_ask.append(replace(example, questions=example.multiple_choice))
     pending = journal.pending(by_id(to_ask), reads_questions=True)
     if pending:
         vlm = load_vlm(settings.model, settings)
@@ -44,7 +43,7 @@ def filter_questions(settings: Filter, examples: list[Example], journal: Journal
 
     findings = journal.results()
     for example in examples:
-        finding = findings[example.id] if multiple_choice(example) else {}
+        finding = findings[example.id] if example.multiple_choice else {}
         if "drop" in finding:
             yield Dropped(example, finding["drop"], {"error": finding["error"]})
         else:

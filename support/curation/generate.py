@@ -1,6 +1,6 @@
 """Stage 2: a VLM writes multiple-choice questions about each image."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
@@ -82,7 +82,7 @@ def needs_asking_again(settings: Generate, finding: Finding) -> bool:
     return "cut_off" in finding and finding["max_new_tokens"] < settings.max_new_tokens
 
 
-def opens_reasoning_itself(findings: dict[str, Finding]) -> bool:
+def opens_reasoning_itself(findings: Mapping[str, Finding]) -> bool:
     """Whether the replies show that the chat template starts them inside the reasoning tags."""
     replies = []
     for finding in findings.values():

@@ -122,6 +122,17 @@ def stated_facts(count: int) -> list[tuple[str, str, tuple[str, ...], int]]:
     return facts
 
 
+def true_and_false(row: dict[str, Any]) -> list[str]:
+    """Statements about a scene: a true one, its false twin, another true one, and so on."""
+    *_, word, background = row["questions"]
+    statements = []
+    for question, form in [(word, "The image has the word {} in it."), (background, "The background is {}.")]:
+        answer = "ABCD".index(question["answer"])
+        for wrong in (answer - 1, answer - 2):
+            statements += [form.format(question["options"][answer]), form.format(question["options"][wrong])]
+    return statements
+
+
 def outline(shape: str, centre: tuple[int, int], radius: int) -> list[tuple[float, float]]:
     corners = CORNERS[shape]
     turn = 0.5 if shape == "square" else 0  # so that it stands on a side

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from data import Example
-from evaluate import IMAGES_PER_BATCH, evaluate_held_out
+from evaluate import IMAGES_PER_BATCH
 from model import Model
 from support import hardware, preflight, ranks, training
 from support.images import UnreadableImage, image_size
+from support.runs.held_out import Evaluator
 from support.runs.step_log import StepLog
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 def dry_run(settings: "Settings", trainer_type: type["Trainer"], train: list[Example], held_out: list[Example]) -> None:
     preflight.check_training(settings, training.model_names(settings, held_out))
     trainer = trainer_type(settings, train, held_out)
-    preflight.say_what_is_on(trainer.policy, trainer.scorer.model if trainer.scorer else None, trainer.judge)
+    evaluate = Evaluator(trainer)
     trainer.train = largest(train, settings.images_per_step)
     trainer.trains_every_caption = True
     never_stop(trainer.policy)
@@ -32,7 +33,7 @@ def dry_run(settings: "Settings", trainer_type: type["Trainer"], train: list[Exa
     # The first step also compiles and captures. The second is timed, and comes after an evaluation, as in a run.
     one_step(trainer, 0)
     start = hardware.clock()
-    evaluate_held_out(trainer.sampler, trainer.scorer, evaluated, settings.instruction)
+    evaluate(evaluated)
     evaluation_seconds = (hardware.clock() - start) * len(held_out) / max(len(evaluated), 1)
     metrics = one_step(trainer, 1).metrics
 

@@ -4,8 +4,10 @@ Each rank appends a line per finished image to a file of its own, so any number 
 """
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import json
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ from tqdm import tqdm
 from data import Example
 from support import files, ranks
 from support.errors import UserError
+from support.lazy import LazyMapping
 from support.runs import validity
 from support.runs.checkpoints import read_manifest
 
@@ -64,29 +67,29 @@ class Journal(ExitStack):
         self.examples = examples
         self.reads_questions = reads_questions
 
-        def not_done() -> list[str]:
-            findings = self.drop_outdated()
-            return [key for key in examples if key not in findings or "error" in findings[key] or redo(findings[key])]
+        done: set[str] = set()
 
-        left = ranks.on_first(not_done)
+        def valid_entries() -> Iterator[Entry]:
+            for entry in self.entries().values():
+                if entry.id not in examples:  # it may come back
+                    yield entry
+                    continue
+                now = self.entry(entry.id, entry.finding, entry.stamp)
+                if not entry.stamp or (now.stamp[1], now.questions) == (entry.stamp[1], entry.questions):
+                    yield now
+                    if "error" not in entry.finding and not redo(entry.finding):
+                        done.add(entry.id)
+
+        def not_done() -> list[bool]:
+            files.write_lines(self.folder / "earlier.jsonl", valid_entries())  # it is read before the ranks' own files
+            for path in self.folder.glob("rank-*.jsonl"):
+                path.unlink()
+            return [key not in done for key in examples]
+
+        left = list(compress(examples.values(), ranks.on_first(not_done)))
         if len(left) < len(examples):
             ranks.say(f"Resuming: {len(examples) - len(left):,} of {len(examples):,} images are already done.")
-        return [examples[key] for key in left]
-
-    def drop_outdated(self) -> dict[str, Finding]:
-        """Gathers the valid entries in one file, which is read before the ranks' own. Returns their findings."""
-        valid = []
-        for entry in self.read().values():
-            if entry.id not in self.examples:  # it may come back
-                valid.append(entry)
-                continue
-            now = self.entry(entry.id, entry.finding, entry.stamp)
-            if not entry.stamp or (now.stamp[1], now.questions) == (entry.stamp[1], entry.questions):
-                valid.append(now)
-        files.write_lines(self.folder / "earlier.jsonl", valid)
-        for path in self.folder.glob("rank-*.jsonl"):
-            path.unlink()
-        return {entry.id: entry.finding for entry in valid}
+        return left
 
     def entry(self, key: str, finding: Finding, earlier_stamp: Sequence[str] = ()) -> Entry:
         example = self.examples[key]
@@ -101,19 +104,31 @@ class Journal(ExitStack):
         for key, finding in tqdm(findings, label, count, unit="image", disable=quiet, smoothing=0):
             files.append_lines(path, [self.entry(key, finding)])
 
-    def results(self) -> dict[str, Finding]:
-        """Every rank's findings on the examples of `pending`. Waits for them all."""
+    def results(self) -> Mapping[str, Finding]:
+        """Every rank's findings so far on the examples of `pending`. They stay on disk. Waits for every rank."""
         ranks.barrier()
-        findings = {key: entry.finding for key, entry in self.read().items() if key in self.examples}
-        ranks.barrier()  # no rank may add one while another still reads
-        return findings
+        entries = self.entries(only=self.examples)
+        ranks.barrier()  # no rank may add one while another still looks
+        return LazyMapping(entries.known_keys, lambda key: entries[key].finding)
 
     def paths(self) -> list[Path]:
         return [*self.folder.glob("earlier.jsonl"), *sorted(self.folder.glob("rank-*.jsonl"))]
 
-    def read(self) -> dict[str, Entry]:
-        entries = {}
-        for path in self.paths():
-            for row in files.read_lines(path):
-                entries[row[0]] = Entry(*row)
-        return entries
+    def entries(self, only: Container[str] | None = None) -> LazyMapping[Entry]:
+        """The newest for each id."""
+        readers = [self.enter_context(path.open("rb")) for path in self.paths()]
+        places: dict[str, int] = {}  # the offset and the file in one number, which takes a third of a pair's memory
+        for number, reader in enumerate(readers):
+            offset = 0
+            for line in reader:
+                key = json.loads(line)[0] if line.endswith(b"\n") else None  # a kill may have torn the last line
+                if key is not None and (only is None or key in only):
+                    places[key] = offset * len(readers) + number
+                offset += len(line)
+
+        def fetch(key: str) -> Entry:
+            offset, number = divmod(places[key], len(readers))
+            readers[number].seek(offset)
+            return Entry(*json.loads(readers[number].readline()))
+
+        return LazyMapping(places, fetch)

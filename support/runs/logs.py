@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from data import Example
 from support import files
-from support.runs import collapse, report, trackers
+from support.runs import collapse, report, run_logs, trackers
 from support.runs.step_log import StepLog
 
 if TYPE_CHECKING:
@@ -43,7 +43,11 @@ class Logs(ExitStack):
         self.metrics = files.read_lines(self.out / "metrics.jsonl")
         self.evaluations = files.read_lines(self.out / "eval.jsonl")
         self.track = self.enter_context(trackers.tracker(settings, step))
-        self.bar = self.enter_context(tqdm(total=settings.steps, initial=step, unit="step", smoothing=0.1))
+        self.first_step = step
+
+    def start_bar(self) -> None:
+        bar = tqdm(total=self.last_step, initial=self.first_step, unit="step", smoothing=0.1, mininterval=0, miniters=1)
+        self.bar = self.enter_context(bar)
 
     def add_step(self, step: int, log: StepLog, with_sample: bool) -> None:
         row = {"step": step, **log.metrics}
@@ -72,7 +76,8 @@ class Logs(ExitStack):
             tqdm.write(f"Warning, {name}: {flags[name]}", sys.stderr)
         self.warned |= flags.keys()
         if refresh_report:
-            report.write(self.out, self.metrics, self.evaluations, flags, self.train, self.held_out)
+            run_logs.add_thumbnails(self.out, {"train": self.train, "held_out": self.held_out})
+            report.write([run_logs.read(self.out)], self.out / "report.html")
             self.reported = time.monotonic()
 
     def sync(self) -> None:
@@ -83,7 +88,7 @@ class Logs(ExitStack):
         self.bar.close()
         self.review(refresh_report=True)
         if len(self.evaluations) > 1:
-            for before, after in report.before_and_after(files.read_lines(self.out / "samples.jsonl"))[:3]:
+            for before, after in list(run_logs.read(self.out).before_and_after().values())[:3]:
                 print(f"\n{before['id']}")
                 print(textwrap.fill(before["caption"], 110, initial_indent="  before  ", subsequent_indent=" " * 10))
                 print(textwrap.fill(after["caption"], 110, initial_indent="  after   ", subsequent_indent=" " * 10))

@@ -9,20 +9,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from data import Example
-from evaluate import evaluate_held_out
 from support import files, preflight, ranks, training
 from support.errors import UserError
 from support.optimizer import Optimizer
-from support.runs import checkpoints, validity
+from support.runs import best, checkpoints, validity
+from support.runs.held_out import Evaluator
 from support.runs.logs import LOGS, Logs
+from support.runs.provenance import provenance
 from support.runs.step_log import StepLog
 from support.runs.used_images import UsedImages
+from support.scoring.results import Row
 from support.settings import CommonSettings, setting
 
 if TYPE_CHECKING:
     from train_grpo import Settings, Trainer
 
-OUTPUTS = (*LOGS, "config.yaml", "final", "checkpoints", "report.html", "results.json", "captions.jsonl")
+OUTPUTS = (*LOGS, "config.yaml", "final", "best", "checkpoints", "report.html", "results.json", "captions.jsonl")
 
 
 @dataclass(kw_only=True)
@@ -40,6 +42,8 @@ class RunSettings(CommonSettings):
     train_data: str = setting(MISSING, "a data file, a folder or a hub id; or scenes:train for the demo's")
     eval_data: str = setting("", "held-out data; empty: no evaluation")
     eval_split: str = setting("val", "the split of eval_data, in files that have splits; training takes `train`")
+    hold_out: int = setting(0, "in place of eval_data: take this many images out of train_data for evaluation")
+    eval_scorer: str = setting("", "answers the held-out questions in place of the scorer, which training may please")
     steps: int = setting(1000, "how many rollouts to train on", least=1, may_change=True)
     freeze_vision: bool = setting(False, "do not train the vision tower or its projection")
     lora_rank: int = setting(0, "train only LoRA adapters of this rank, on the decoder; 0: the weights themselves")
@@ -71,7 +75,7 @@ class Run(ExitStack):
 
     def claim(self) -> tuple[int, bool]:
         """The step that the folder has reached, and whether that is the last."""
-        self.identity["the content of train_data"] = validity.data_digest(self.train)
+        self.identity["the content of train_data"] = training.train_digest(self.settings, self.train)
         self.identity["the content of eval_data"] = validity.data_digest(self.held_out)
         self.identity["the content of the reward's files"] = validity.files_digest(self.settings.reward_files)
         before = checkpoints.read_manifest(self.out / "run.json")
@@ -83,6 +87,7 @@ class Run(ExitStack):
         saved = checkpoints.listed(self.out)
         step = checkpoints.step_of(saved[-1]) if saved else 0
         final = checkpoints.step_of(self.out / "final")
+        self.starts = before.get("starts", [])
         self.accepted = before.get("accepted_changes", [])
         if saved or final or files.read_lines(self.out / "metrics.jsonl"):  # else nothing was trained, or can be lost
             changed = validity.changes(before["identity"], self.identity) + self.images.changes()
@@ -102,7 +107,7 @@ class Run(ExitStack):
     def start(self, trainer: "Trainer") -> None:
         """Call once the models have loaded, so that a run that cannot start leaves nothing behind."""
         self.trainer = trainer
-        preflight.say_what_is_on(trainer.policy, trainer.scorer.model if trainer.scorer else None, trainer.judge)
+        self.evaluator = Evaluator(trainer)
         self.optimizers: dict[str, Optimizer] = {"optimizer": trainer.optimizer}
         if trainer.estimator.baseline:
             self.optimizers["baseline"] = trainer.estimator.baseline.optimizer
@@ -112,20 +117,26 @@ class Run(ExitStack):
         self.saved_step = self.step
         self.optimizer_steps = self.optimizer_steps_begun()
 
-        evaluated_steps = ranks.on_first(self.open_logs)
+        self.evaluations = ranks.on_first(self.open_logs)
+        ranks.on_first(lambda: best.roll_back(self.out, self.evaluations))
         for number in (signal.SIGTERM, signal.SIGINT):
             self.callback(signal.signal, number, signal.signal(number, self.on_signal))
         self.push(self.save_after_error)
-        if (self.step == 0 or self.due(self.settings.eval_every)) and self.step not in evaluated_steps:
+        is_evaluated = any(row["step"] == self.step for row in self.evaluations)
+        if (self.step == 0 or self.due(self.settings.eval_every)) and not is_evaluated:
             self.evaluate()
+        self.save_if_best()
+        if ranks.rank() == 0:
+            self.logs.start_bar()
 
-    def open_logs(self) -> list[int]:
-        """Returns the steps that have been evaluated."""
+    def open_logs(self) -> list[Row]:
+        """Returns the evaluations so far."""
+        self.starts.append({"step": self.step, **provenance()})
         manifest = {"format_version": checkpoints.FORMAT_VERSION, "identity": self.identity}
-        files.write_json(self.out / "run.json", manifest | {"accepted_changes": self.accepted})
+        files.write_json(self.out / "run.json", manifest | {"starts": self.starts, "accepted_changes": self.accepted})
         self.images.rewrite()
         self.logs = self.enter_context(Logs(self.settings, self.step, self.train, self.held_out))
-        return [row["step"] for row in self.logs.evaluations]
+        return list(self.logs.evaluations)
 
     def end_step(self, log: StepLog) -> None:
         self.step += 1
@@ -135,6 +146,7 @@ class Run(ExitStack):
         self.images.add_batch(log.batch)
         if self.due(self.settings.eval_every):
             self.evaluate()
+            self.save_if_best()
         stop_signal = max(ranks.gather(self.signal))
         if stop_signal or self.due(self.settings.save_every):
             self.save_checkpoint()
@@ -142,6 +154,8 @@ class Run(ExitStack):
             self.close()
             ranks.say(f"Stopped, and saved at step {self.step}. The same command continues the run.")
             sys.exit(128 + stop_signal)
+        if ranks.rank() == 0:
+            self.logs.bar.unpause()  # evaluating and saving stay out of its estimate
 
     def due(self, every: int) -> bool:
         return self.step == self.settings.steps or (every > 0 and self.step % every == 0)
@@ -149,8 +163,9 @@ class Run(ExitStack):
     def evaluate(self) -> None:
         if not self.held_out:
             return
-        trainer = self.trainer
-        figures, records = evaluate_held_out(trainer.sampler, trainer.scorer, self.held_out, self.settings.instruction)
+        figures, records = self.evaluator(self.held_out)
+        if records:
+            self.evaluations.append({"step": self.step, **figures})
         if ranks.rank() == 0 and records:
             self.logs.add_evaluation(self.step, figures, records)
             self.images.add_held_out({record["id"] for record in records})
@@ -167,13 +182,20 @@ class Run(ExitStack):
         self.save(self.out / "checkpoints" / f"step-{self.step:06}", self.optimizers)
         ranks.on_first(self.remove_old_checkpoints)
 
-    def save(self, folder: Path, optimizers: dict[str, Optimizer]) -> None:
+    def save_if_best(self) -> None:
+        is_best = best.step_in(self.evaluations) == self.step
+        if is_best and ranks.on_first(lambda: best.step_of(self.out / best.FOLDER)) != self.step:
+            self.save(self.out / best.NEXT, {}, is_best=True)
+            ranks.on_first(lambda: best.promote(self.out, self.saved_step))
+
+    def save(self, folder: Path, optimizers: dict[str, Optimizer], **marks: bool) -> None:
         trained_with = {name: getattr(self.settings, name) for name in checkpoints.TRAINED_WITH}
-        checkpoints.save(folder, self.trainer.policy, optimizers, {"step": self.step, **trained_with})
+        checkpoints.save(folder, self.trainer.policy, optimizers, {"step": self.step, **trained_with, **marks})
 
     def remove_old_checkpoints(self) -> None:
         for folder in checkpoints.listed(self.out)[: -self.settings.keep_checkpoints]:
             files.remove_folder(folder)
+        files.remove_folder(self.out / best.BEFORE)
 
     def on_signal(self, number: int, _: object) -> None:
         if self.signal == number == signal.SIGINT:

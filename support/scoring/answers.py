@@ -17,8 +17,8 @@ def answer_questions(
     scorer: Scorer, examples: Sequence[Example], captions: Sequence[str], grade: Grade
 ) -> list[Record]:
     """Per image, the scorer's answer and score for each question: the multiple-choice ones, then the open ones."""
-    closed = [multiple_choice(example) for example in examples]
-    opened = [open_questions(example) for example in examples]
+    closed = [example.multiple_choice for example in examples]
+    opened = [example.open_questions for example in examples]
     choices = scorer.choose(list(zip(captions, closed)))
     replies = write_replies(scorer, list(zip(captions, opened)))
     records = []
@@ -33,14 +33,6 @@ def answer_questions(
             answers.append(answer)
         records.append({"answers": answers, "cut": caption in scorer.cut})
     return records
-
-
-def multiple_choice(example: Example) -> tuple[Question, ...]:
-    return tuple(question for question in example.questions if question.options)
-
-
-def open_questions(example: Example) -> tuple[Question, ...]:
-    return tuple(question for question in example.questions if not question.options)
 
 
 def answer_sheet(questions: Sequence[Question], choices: Sequence[int]) -> list[Record]:

@@ -2,16 +2,18 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from data import Example, load_examples
 from support import files, ranks
 from support.errors import UserError
-from support.images import ImageSource
+from support.images import ImageSource, image_as_text
+from support.lazy import LazyMapping
 from support.readers.formats import read_captions
 from support.readers.left_out import say, summary, unused_fields
 from support.runs import validity
@@ -23,10 +25,10 @@ if TYPE_CHECKING:
     from evaluate import Settings
 
 OUTPUTS = ("results.json", "scores.jsonl", "captions.jsonl", "coco_results.json", "unreadable.jsonl")
-ONLY_FOR_SCORING = ("scorer", "the content of scorer", "open_metric")
+ONLY_FOR_SCORING = ("scorer", "the content of scorer", "judge", "the content of judge", "open_metric")
 # In a comparison of two captioners, these should be the same.
-CONDITIONS = (*ONLY_FOR_SCORING, "precision")
-CAPTIONING_CONDITIONS = ("instruction", "max_new_tokens", "max_image_tokens", "beams")
+CONDITIONS = ("scorer", "the content of scorer", "open_metric", "precision")
+CAPTIONING_CONDITIONS = ("instruction", "max_new_tokens", "max_image_tokens", "beams", "temperature")
 
 
 @dataclass
@@ -35,8 +37,8 @@ class Benchmark:
     examples: list[Example]
     left_out: Counter[str]
     grade: Grade
-    captions: dict[str, Record] = field(default_factory=dict)  # by id; a record has a "caption" or an "error"
-    records: list[Record] = field(default_factory=list)  # those with a caption, once scored
+    captions: Mapping[str, Record] = field(default_factory=dict)  # by id; a record has a "caption" or an "error"
+    records: Collection[Record] = field(default_factory=list)  # those with a caption, once scored
 
 
 def load_benchmarks(settings: "Settings") -> list[Benchmark]:
@@ -46,7 +48,7 @@ def load_benchmarks(settings: "Settings") -> list[Benchmark]:
     benchmarks = []
     for source in sources:
         name = Path(source).stem if stems[Path(source).stem] == 1 else source
-        needs_images = bool(settings.policy)
+        needs_images = bool(settings.policy or settings.judge)
         examples, left_out = load_examples(source, settings.image_root, settings.split, needs_images, settings.fields)
         say(summary(source, examples, left_out))
         benchmarks.append(Benchmark(name, examples, left_out, grade_for(name, settings.open_metric)))
@@ -81,12 +83,14 @@ class Evaluation(ExitStack):
         if settings.captions:
             self.take_given_captions()
 
-        self.models = {role: name for role, name in (("policy", settings.policy), ("scorer", settings.scorer)) if name}
+        roles = {"policy": settings.policy, "scorer": settings.scorer, "judge": settings.judge}
+        self.models = {role: name for role, name in roles.items() if name}
         self.identity = validity.identity(settings, self.models)
         self.identity["the content of captions"] = settings.captions and files.digest(Path(settings.captions))
         earlier = files.read_json(self.out / "results.json").get("settings", {})
-        if earlier.get("scorer"):  # its results would be lost
-            validity.require_none(validity.changes(earlier, self.identity), self.out)
+        if earlier.get("scorer") or earlier.get("judge"):  # its results would be lost; adding the other loses none
+            given = {name: value for name, value in earlier.items() if value or name not in ONLY_FOR_SCORING}
+            validity.require_none(validity.changes(given, self.identity), self.out)
 
         captioning = {name: value for name, value in self.identity.items() if name not in ONLY_FOR_SCORING}
         weights = sorted(Path(settings.policy).glob("*.safetensors")) if settings.policy else []
@@ -111,14 +115,17 @@ class Evaluation(ExitStack):
         images_with_id = defaultdict(set)
         for _, example, _ in self.all_examples():
             images_with_id[example.id].add(example.image)
-        for benchmark, example, _ in self.all_examples():
-            long_id = f"{benchmark.name}/{example.id}"
-            if long_id in captions:
-                benchmark.captions[example.id] = {"caption": captions[long_id]}
-            elif example.id in captions and len(images_with_id[example.id]) > 1:
-                raise UserError(f"{path}: the id {example.id!r} is in several benchmarks; write it as '{long_id}'")
-            elif example.id in captions:
-                benchmark.captions[example.id] = {"caption": captions[example.id]}
+        for benchmark in self.benchmarks:
+            found: dict[str, Record] = {}
+            benchmark.captions = found
+            for example in benchmark.examples:
+                long_id = f"{benchmark.name}/{example.id}"
+                if long_id in captions:
+                    found[example.id] = {"caption": captions[long_id]}
+                elif example.id in captions and len(images_with_id[example.id]) > 1:
+                    raise UserError(f"{path}: the id {example.id!r} is in several benchmarks; write it as '{long_id}'")
+                elif example.id in captions:
+                    found[example.id] = {"caption": captions[example.id]}
         if not any(benchmark.captions for benchmark in self.benchmarks):
             theirs, ours = next(iter(captions), None), next(iter(images_with_id))
             raise UserError(
@@ -131,21 +138,47 @@ class Evaluation(ExitStack):
             return []
         self.first_with: dict[ImageSource, Example] = {}
         for _, example, full_id in self.all_examples():
-            self.first_with.setdefault(example.image, replace(example, id=full_id))
+            self.first_with.setdefault(
+                example.image, example if full_id == example.id else replace(example, id=full_id)
+            )
         return self.journal.pending({example.id: example for example in self.first_with.values()})
 
     def collect_captions(self) -> None:
         if not self.settings.policy:
             return
         done = self.journal.results()
-        records = []
-        for benchmark, example, full_id in self.all_examples():
-            benchmark.captions[example.id] = done[self.first_with[example.image].id] | {"id": full_id}
-            records.append(benchmark.captions[example.id])
-        ranks.on_first(lambda: write_captions(self.out, records))
+
+        def caption_of(images: dict[str, ImageSource], image_id: str) -> Record:
+            return done[self.first_with[images[image_id]].id]
+
+        for benchmark in self.benchmarks:
+            images = {example.id: example.image for example in benchmark.examples}
+            benchmark.captions = LazyMapping(images, partial(caption_of, images))
+        ranks.on_first(self.write_captions)
+
+    def write_captions(self) -> None:
+        """captions.jsonl is a data file: its image paths start from its own folder."""
+
+        def rows_with(key: str) -> Iterator[tuple[Record, ImageSource]]:
+            for benchmark, example, full_id in self.all_examples():
+                record = benchmark.captions[example.id]
+                if key in record:
+                    yield record | {"id": full_id}, example.image
+
+        folder = self.out.resolve()
+        rows = ({"id": row["id"], "image": image_as_text(image, folder)} | row for row, image in rows_with("caption"))
+        files.write_lines(self.out / "captions.jsonl", rows)
+        files.write_lines(self.out / "unreadable.jsonl", (row for row, _ in rows_with("error")))
+        as_coco = ({"image_id": coco_id(row["id"]), "caption": row["caption"]} for row, _ in rows_with("caption"))
+        files.write_json_array(self.out / "coco_results.json", as_coco)
+
+    def scores(self) -> Iterator[Record]:
+        for benchmark in self.benchmarks:
+            for record in benchmark.records:
+                yield {"benchmark": benchmark.name, **record}
 
     def write_results(self, warnings: list[str]) -> None:
-        summaries, scores = {}, []
+        summaries = {}
         for benchmark in self.benchmarks:
             figures = results.summarise(benchmark.records, benchmark.examples, self.settings.coco_metrics)
             figures["not_scored"] = dict(benchmark.left_out + Counter(self.reasons_not_scored(benchmark)))
@@ -156,13 +189,12 @@ class Evaluation(ExitStack):
                 if differences:
                     figures["compared"]["other_differences"] = differences
             summaries[benchmark.name] = figures
-            scores += [{"benchmark": benchmark.name, **record} for record in benchmark.records]
 
-        files.write_lines(self.out / "scores.jsonl", scores)
+        files.write_lines(self.out / "scores.jsonl", self.scores())
         details = {"benchmarks": summaries, "settings": self.identity, "warnings": warnings}
         files.write_json(self.out / "results.json", results.overall(summaries) | details)
         print("\n".join([table.as_text(summaries), *warnings]))
-        if not scores or (self.settings.scorer and not any(record["answers"] for record in scores)):
+        if not any(figures.get("questions" if self.settings.scorer else "images") for figures in summaries.values()):
             raise UserError(f"nothing was scored; {self.out / 'results.json'} counts the reasons")
 
     def reasons_not_scored(self, benchmark: Benchmark) -> Iterator[str]:
@@ -179,14 +211,6 @@ class Evaluation(ExitStack):
         both_captioned = self.settings.policy and other.get("policy")
         names = CONDITIONS + CAPTIONING_CONDITIONS if both_captioned else CONDITIONS
         return validity.changes(other, {name: self.identity[name] for name in names})
-
-
-def write_captions(out: Path, records: Sequence[Record]) -> None:
-    written = [record for record in records if "caption" in record]
-    files.write_lines(out / "captions.jsonl", written)
-    files.write_lines(out / "unreadable.jsonl", [record for record in records if "error" in record])
-    as_coco = [{"image_id": coco_id(record["id"]), "caption": record["caption"]} for record in written]
-    files.write_json(out / "coco_results.json", as_coco)
 
 
 def coco_id(image_id: str) -> int | str:

@@ -4,7 +4,7 @@ A record is one image: {"id", "caption", "answers": [{"question", "category", "s
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import chain
 from statistics import fmean
 from typing import Any
@@ -28,10 +28,10 @@ def mean_with_interval(per_image: Sequence[Sequence[float]]) -> tuple[float, lis
     return float(totals[:, 0].sum() / totals[:, 1].sum()), [float(low), float(high)]
 
 
-def summarise(records: Sequence[Row], examples: Sequence[Example], coco_metrics: bool = False) -> Row:
+def summarise(records: Collection[Row], examples: Sequence[Example], coco_metrics: bool = False) -> Row:
     if not records:
         return {"images": 0}
-    figures = question_figures([record.get("answers", []) for record in records])
+    figures = question_figures([record["answers"] for record in records if "answers" in record])
     if figures:
         figures["captions_cut_to_fit_scorer"] = sum(record["cut"] for record in records)
     figures |= caption_figures(records) | reference_figures(records, examples, coco_metrics)
@@ -62,6 +62,9 @@ def question_figures(per_image: Sequence[Sequence[Row]]) -> Row:
     verdicts = Counter(answer["verdict_if_free_to_pass"] for answer in answers if "verdict_if_free_to_pass" in answer)
     for kind in ("right", "not_covered", "wrong") if verdicts else ():
         figures[kind] = verdicts[kind] / verdicts.total()
+    blind = [answer["verdict_without_caption"] for answer in answers if "verdict_without_caption" in answer]
+    if blind:
+        figures["wrong_without_caption"] = blind.count("wrong") / len(blind)
     return figures
 
 
@@ -73,23 +76,24 @@ def minus(ours: Sequence[float], theirs: Sequence[float]) -> list[float]:
     return [first - second for first, second in zip(ours, theirs)]
 
 
-def caption_figures(records: Sequence[Row]) -> Row:
-    captions = [record["caption"] for record in records]
-    figures = {
-        "images": len(records),
-        "words": fmean(len(cider.words(caption)) for caption in captions),
-        "repetition": fmean(map(text_metrics.repetition, captions)),
-        "bad_endings": fmean(map(text_metrics.has_bad_ending, captions)),
-    }
-    if "tokens" in records[0]:
-        figures["length"] = fmean(record["tokens"] for record in records)
-        figures["truncated"] = fmean(not record["finished"] for record in records)
-    return figures
+def caption_figures(records: Collection[Row]) -> Row:
+    totals: dict[str, float] = defaultdict(float)  # one pass, since the records may be on disk
+    for record in records:
+        totals["words"] += len(cider.words(record["caption"]))
+        totals["repetition"] += text_metrics.repetition(record["caption"])
+        totals["bad_endings"] += text_metrics.has_bad_ending(record["caption"])
+        if "tokens" in record:
+            totals["length"] += record["tokens"]
+            totals["finished"] += record["finished"]
+            totals["truncated"] += not record["finished"]
+        if "supported" in record:
+            totals["supported"] += record["supported"]
+    return {"images": len(records)} | {name: total / len(records) for name, total in totals.items()}
 
 
-def reference_figures(records: Sequence[Row], examples: Sequence[Example], coco_metrics: bool) -> Row:
-    references_of = {example.id: example.captions for example in examples}
-    with_references = [record for record in records if references_of[record["id"]]]
+def reference_figures(records: Collection[Row], examples: Sequence[Example], coco_metrics: bool) -> Row:
+    references_of = {example.id: example.captions for example in examples if example.captions}
+    with_references = [record for record in records if record["id"] in references_of]
     if not with_references:
         return {}
     captions = [record["caption"] for record in with_references]
@@ -109,7 +113,7 @@ def reference_figures(records: Sequence[Row], examples: Sequence[Example], coco_
     return figures | {"notes": notes} if notes else figures
 
 
-def paired_difference(records: Sequence[Row], others: Sequence[Row]) -> Row:
+def paired_difference(records: Collection[Row], others: Sequence[Row]) -> Row:
     """These records' accuracy minus the others', on the images whose questions both have answered."""
 
     def key(record: Row) -> tuple[Any, ...]:
@@ -124,6 +128,11 @@ def paired_difference(records: Sequence[Row], others: Sequence[Row]) -> Row:
         return {"images": 0}
     difference, interval = mean_with_interval(differences)
     return {"difference": difference, "interval": interval, "images": len(differences)}
+
+
+def headline_score(figures: Row) -> float | None:
+    """What "best" means: accuracy, or CIDEr-D where there are no questions."""
+    return figures.get("accuracy", figures.get("cider"))
 
 
 def overall(benchmarks: dict[str, Row]) -> Row:

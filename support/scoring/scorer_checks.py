@@ -36,8 +36,8 @@ def require_legible(scorer: Scorer, examples: Sequence[Example]) -> None:
     illegible = [question for question in sample if not is_legible(scorer, question)]
     if len(illegible) > MOST_ILLEGIBLE * len(sample):
         raise UserError(
-            f"setting scorer: {scorer.model.name} has no tokens for {len(illegible) / len(sample):.0%} of the "
-            f"questions, such as {illegible[0].text!r}, so its answers would be noise. Use one that knows their script"
+            f"setting {scorer.model.role}: {scorer.model.name} has no tokens for {len(illegible) / len(sample):.0%} "
+            f"of the questions, such as {illegible[0].text!r}, so its answers would be noise. Use one that has"
         )
 
 

@@ -17,6 +17,8 @@ HEADINGS = {
     "right": "right",
     "not_covered": "not covered",
     "wrong": "wrong",
+    "wrong_without_caption": "wrong, no caption",
+    "supported": "supported",
     "words": "words",
     "truncated": "cut off",
     "repetition": "repetition",

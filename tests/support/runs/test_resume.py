@@ -9,9 +9,9 @@ from helpers import Plain, read_rows, run, same_weights, train, write_data, writ
 
 from bench.kills import outcome, run_with_kills
 from data import Example
-from evaluate import evaluate_held_out
 from support.errors import UserError
 from support.forks import Batch
+from support.runs.held_out import Evaluator
 from support.runs.used_images import UsedImages
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="only the CPU's kernels are deterministic")
@@ -192,8 +192,8 @@ def test_an_error_in_the_middle_of_a_steps_updates_saves_nothing(flags, tmp_path
 
 
 def test_an_evaluation_that_failed_is_made_up_for(flags, held_out, monkeypatch):
-    calls = iter([evaluate_held_out])
+    calls = iter([Evaluator.__call__])
     with monkeypatch.context() as patch, pytest.raises(StopIteration):
-        patch.setattr("support.runs.run.evaluate_held_out", lambda *arguments: next(calls)(*arguments))
+        patch.setattr(Evaluator, "__call__", lambda *arguments: next(calls)(*arguments))
         train(flags(eval_data=held_out))
     assert [row["step"] for row in read_rows(train(flags(eval_data=held_out)) / "eval.jsonl")] == [0, 2]
