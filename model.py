@@ -6,6 +6,7 @@ Every pass is a fork: one prefix, and several branches that each continue it.
     image + instruction  ->  caption 1, caption 2, ...      the policy and the reference
     caption              ->  question 1, question 2, ...    the scorer
 
+A `Prefix` is the processor's output: the prompt's tokens, and the image's pixels. A branch is a list of tokens.
 `PlainPath` runs prefix + branch as a sequence of its own for each branch. The engine in engine/ has the same methods
 and gives the same numbers up to rounding, but runs each prefix once. You need not read it.
 
@@ -74,8 +75,9 @@ class Model:
         self.prompter = Prompter(processor, settings.max_image_tokens, role)  # text and images to tokens
         self.stop_tokens = loading.clear_generation_defaults(self.hf, self.prompter.tokenizer)
         self.banned = loading.banned_tokens(self.hf, self.prompter.tokenizer)  # [V], true for image placeholders
+        # support/training.py sets these. The policy's mode turns checkpointing on; the reference's, adapters off.
         self.adapters: Any = None  # LoRA's, if it has any
-        self.mode: Callable[[], AbstractContextManager] = nullcontext  # checkpointing on, or the adapters off
+        self.mode: Callable[[], AbstractContextManager] = nullcontext
 
         # The one place where the path is chosen, for training too. The engine must first equal the plain path.
         plain = PlainPath(self.hf, settings.micro_batch_tokens)

@@ -71,7 +71,7 @@ def with_cannot_answer(question: Question) -> Question:
 
 
 def question_text(question: Question, for_chat: bool = True) -> str:
-    """The question as a model reads it. flan-t5's layout is shorter, but costs SmolVLM 20 points of accuracy."""
+    """The question as a model reads it. Small chat models need the longer layout; flan-t5 does with the shorter."""
     if not question.options:
         return f"{question.text}\nAnswer with a number or a few words."
     if for_chat:
@@ -222,13 +222,13 @@ class Reward:
         settings, rows = self.settings, pairs(examples, captions)
         match name:
             case "mcq":
-                return [mcq_reward(example.questions, chosen) for (example, _), chosen in zip(rows, choices)]
+                return [mcq_reward(example.multiple_choice, chosen) for (example, _), chosen in zip(rows, choices)]
             case "supported" if self.judge:
                 return [supported_reward(claims) for claims in check_claims(self.judge, examples, captions)]
             case "finished":
                 return [finished_reward(caption) for _, caption in rows]
             case "wrong":
-                return [wrong_reward(example.questions, chosen) for (example, _), chosen in zip(rows, choices)]
+                return [wrong_reward(example.multiple_choice, chosen) for (example, _), chosen in zip(rows, choices)]
             case "length":
                 return [length_reward(caption, settings.length_free, settings.length_limit) for _, caption in rows]
             case "judge" if self.judge:

@@ -35,7 +35,7 @@ class Rollout:
     tokens: Tensor  # [B, G, T] caption tokens only, the stop token included
     mask: Tensor  # [B, G, T] true up to each caption's length
     forced: Tensor  # [B, G, T] true where the token was given, not chosen
-    logprobs: Tensor  # [B, G, T] as the sampler saw them, to check the trainer's against
+    logprobs: Tensor  # [B, G, T] as the sampler saw them, to check the trainer's; 0 if every token was forced
     entropy: Tensor  # [B, G, T] for the logs
     captions: list[list[Caption]]  # [B][G]
 
@@ -125,8 +125,24 @@ class Sampler:
 
     # Two ways to decode, with the same result. `uniform` and `forced_ids` are [R, T].
 
+    def decode_with_generate(self, prompts: Sequence[Prefix], uniform: Tensor, forced_ids: Tensor) -> Choice:
+        """Hugging Face runs the loop, and calls us for each token. Every row has its own copy of the image."""
+        tokens, logprobs, entropy = blank_choice(uniform)
+        positions = iter(range(self.max_new_tokens))
+
+        def logits_processor(_: Tensor, logits: Tensor) -> Tensor:
+            t = next(positions)
+            choice = choose_token(logits, self.policy.banned, self.temperature, uniform[:, t], forced_ids[:, t])
+            tokens[:, t], logprobs[:, t], entropy[:, t] = choice
+            return torch.full_like(logits, -torch.inf).scatter(1, choice.tokens[:, None], 0.0)  # leaves it no other
+
+        group_size = len(uniform) // len(prompts)
+        forks = [Fork(prompt, [[]] * group_size) for prompt in prompts]  # G branches that are empty so far
+        generate(self.policy.hf, forks, logits_processor=[logits_processor], max_new_tokens=self.max_new_tokens)
+        return Choice(tokens, logprobs, entropy)
+
     def decode_with_engine(self, prompts: Sequence[Prefix], uniform: Tensor, forced_ids: Tensor) -> Choice:
-        """The decoding loop. A prompt is in the KV cache once for its G rows, and a row leaves once it has ended."""
+        """The same loop by hand. A prompt is in the KV cache once for its G rows, and a row leaves when it ends."""
         policy, engine = self.policy, self.policy.engine
         assert engine
         tokens, logprobs, entropy = blank_choice(uniform)
@@ -144,22 +160,6 @@ class Sampler:
                 if len(cache.rows) == 0 or t == self.max_new_tokens - 1:
                     break
                 cache.append(tokens[cache.rows, t])  # one forward pass, of one token a row
-        return Choice(tokens, logprobs, entropy)
-
-    def decode_with_generate(self, prompts: Sequence[Prefix], uniform: Tensor, forced_ids: Tensor) -> Choice:
-        """Hugging Face runs that loop, and calls us for each token. Every row has its own copy of the image."""
-        tokens, logprobs, entropy = blank_choice(uniform)
-        positions = iter(range(self.max_new_tokens))
-
-        def logits_processor(_: Tensor, logits: Tensor) -> Tensor:
-            t = next(positions)
-            choice = choose_token(logits, self.policy.banned, self.temperature, uniform[:, t], forced_ids[:, t])
-            tokens[:, t], logprobs[:, t], entropy[:, t] = choice
-            return torch.full_like(logits, -torch.inf).scatter(1, choice.tokens[:, None], 0.0)  # leaves it no other
-
-        group_size = len(uniform) // len(prompts)
-        forks = [Fork(prompt, [[]] * group_size) for prompt in prompts]  # G branches that are empty so far
-        generate(self.policy.hf, forks, logits_processor=[logits_processor], max_new_tokens=self.max_new_tokens)
         return Choice(tokens, logprobs, entropy)
 
     def blocks(self, prompts: Sequence[Prefix], group_size: int) -> list[tuple[slice, slice]]:

@@ -63,7 +63,10 @@ def clipped_loss(ratio: Tensor, advantages: Tensor, clip_low: float, clip_high: 
 
 
 def kl_penalty(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
-    """The k3 estimator: never negative, and its mean over the policy's own samples is KL(policy || reference)."""
+    """The k3 estimator: never negative, and its mean over the policy's own samples is KL(policy || reference).
+
+    With the samples held fixed, as here and in the GRPO paper, its gradient is that of KL(reference || policy).
+    """
     log_ratio = reference_logprobs - logprobs
     return log_ratio.exp() - log_ratio - 1
 
@@ -128,7 +131,7 @@ def token_losses(tokens: Tokens, settings: Settings) -> Losses:
     """Each token's loss. A new term goes here: docs/forking.md has examples."""
     ratio = (tokens.logprobs - tokens.old_logprobs).exp()
     loss = clipped_loss(ratio, tokens.advantages, settings.clip_low, settings.clip_high)
-    was_clipped = loss > -ratio * tokens.advantages
+    was_clipped = loss > -ratio * tokens.advantages  # the minimum took the clipped term
 
     kl = torch.zeros_like(loss)
     if settings.kl_coef > 0:
@@ -171,7 +174,7 @@ class Trainer:
 
         self.scorer = training.load_scorer(settings, train, held_out)
         self.policy = Model(settings.policy, "policy", settings)
-        training.unfreeze(self.policy, settings)
+        training.unfreeze(self.policy, settings)  # every weight, the vision tower's too, unless settings say less
         self.reference = training.frozen_copy(self.policy) if settings.kl_coef > 0 else None
         self.judge = training.load_judge(settings, self.policy, self.reference)  # None in CapRL
         self.reward = Reward(settings, self.scorer, self.judge, train)
@@ -211,7 +214,7 @@ class Trainer:
                 advantages = group_relative(scores.total)[..., None]
             else:  # the older methods, all in advantage.py
                 advantages = self.estimator(scores.total, rollout, batch)
-            advantages = advantages.to(rollout.logprobs) * rollout.sampled
+            advantages = advantages.to(rollout.logprobs) * rollout.sampled  # times the [B, G, T] mask of tokens
 
         with log.phase("update"):  # 4. Make the better captions likelier
             self.update(batch.prompts, rollout, advantages, learning_rate(batch.step, settings), log)
@@ -223,14 +226,14 @@ class Trainer:
         settings = self.settings
         weights = token_weights(rollout.mask, settings)
         trained = rollout.mask
-        if not self.trains_every_caption:
+        if not self.trains_every_caption:  # this only saves time: the gradient is the same
             has_gradient = (advantages != 0) | rollout.forced
             trained = rollout.mask & has_gradient.any(-1, keepdim=True)
 
         old_logprobs = torch.zeros_like(rollout.logprobs)  # [B, G, T], filled in during the first update
         reference_logprobs = torch.zeros_like(rollout.logprobs)
         for update in range(settings.updates_per_rollout):
-            for mask in self.policy.micro_batches(prompts, trained):  # their gradients add up
+            for mask in self.policy.micro_batches(prompts, trained):  # each a [B, G, T] mask of C whole captions
                 rows = mask.any(-1)  # [B, G], true for this micro-batch's C captions
                 inputs = prompts, rollout.tokens, mask, settings.temperature
                 if update == 0 and self.reference:  # it is frozen, so it needs no torch.no_grad
@@ -250,7 +253,7 @@ class Trainer:
                     entropy=prediction.entropy,
                 )
                 losses = token_losses(tokens, settings)
-                (losses.total * weights[rows]).sum().backward()
+                (losses.total * weights[rows]).sum().backward()  # padding has weight 0; micro-batches add up
                 log.add_tokens(tokens, losses, has_reference=self.reference is not None)
 
             # The sampler computed p_old too. If the two disagree one is wrong, and the run stops before it learns that.

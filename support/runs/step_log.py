@@ -68,7 +68,7 @@ class StepLog:
 def answer_shares(batch: Batch, rollout: Rollout, scores: Scores) -> dict[str, Tensor]:
     shares = defaultdict(list)
     for (example, caption), choices in zip(pairs(batch.examples, rollout.captions), scores.choices):
-        verdicts = list(map(verdict, example.questions, choices))
+        verdicts = list(map(verdict, example.multiple_choice, choices))
         for kind in ("right", "not_covered", "wrong"):
             shares[kind].append(verdicts.count(kind) / len(verdicts))
         shares["cut"].append(float(caption in scores.cut))
@@ -102,6 +102,6 @@ def one_group(image: int, batch: Batch, rollout: Rollout, scores: Scores, advant
         member["reward"] = float(scores.total[image, index])
         member["advantage"] = float(mean_advantages[index])
         if scores.choices:
-            member["answers"] = answer_sheet(example.questions, scores.choices[image * len(captions) + index])
+            member["answers"] = answer_sheet(example.multiple_choice, scores.choices[image * len(captions) + index])
         members.append(member)
     return {"id": example.id, "captions": members}

@@ -1,15 +1,17 @@
 """What commit 8f7e667 stored opens and continues."""
 
+import shutil
 import tarfile
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import Plain, noise_image, read_rows, relative_error, train, weights
+from helpers import Plain, noise_image, read_rows, relative_error, same_weights, train, weights
 from write_version_1 import COMMANDS
 
 import curate
 import evaluate
+import report
 from support.errors import UserError
 from support.settings import parse_settings
 
@@ -84,3 +86,16 @@ def test_a_journal_is_not_taken_over_if_its_policy_has_changed_since():
     Path("policy/model.safetensors").touch()
     with pytest.raises(UserError, match="the date of the policy's weights was"):
         run_job("evaluate")
+
+
+def test_a_lora_runs_final_is_written_again_from_its_checkpoint():
+    shutil.rmtree("lora/final")
+    train(flags_of("lora"))
+    assert Path("lora/final/adapter/adapter_model.safetensors").is_file()
+    assert same_weights("lora/final", "lora/checkpoints/step-000002")  # in fp32, merging lost nothing then either
+
+
+def test_the_report_takes_old_runs(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["report.py", "learned", "lora", "--out", "both.html"])
+    report.main()
+    assert "lora_rank: 1" in capsys.readouterr().out
