@@ -75,7 +75,7 @@ class Model:
         self.prompter = Prompter(processor, settings.max_image_tokens, role)  # text and images to tokens
         self.stop_tokens = loading.clear_generation_defaults(self.hf, self.prompter.tokenizer)
         self.banned = loading.banned_tokens(self.hf, self.prompter.tokenizer)  # [V], true for image placeholders
-        # support/training.py sets these. The policy's mode turns checkpointing on; the reference's, adapters off.
+        # support/training/ sets these. The policy's mode turns checkpointing on; the reference's, adapters off.
         self.adapters: Any = None  # LoRA's, if it has any
         self.mode: Callable[[], AbstractContextManager] = nullcontext
 

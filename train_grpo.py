@@ -32,7 +32,7 @@ from evaluate import INSTRUCTION
 from model import Model
 from reward import Reward, draw_questions
 from rollout import Rollout, Sampler
-from support import ranks, training
+from support import ranks
 from support.agreement import require_agreement
 from support.batching import derive_seed, prefetched
 from support.errors import UserError, if_out_of_memory, run_main
@@ -43,6 +43,9 @@ from support.runs.dry_run import dry_run
 from support.runs.run import Run, RunSettings
 from support.runs.step_log import StepLog
 from support.settings import parse_settings, setting
+from support.training.checks import check_settings, has_gradient_without_advantage, implied_defaults
+from support.training.examples import load_data
+from support.training.models import frozen_copy, load_judge, load_scorer, unfreeze
 
 # GRPO, in three functions
 
@@ -95,12 +98,12 @@ class Settings(EstimatorSettings, RewardSettings, RunSettings):
     max_grad_norm: float = setting(1.0, "the gradient is scaled down to this norm; 0: never")
 
     def implied_defaults(self) -> dict[str, object]:
-        return training.implied_defaults(self)
+        return implied_defaults(self)
 
     def check(self) -> None:
         if self.group_size < 2 and self.advantage in ("group", "leave_one_out"):
             raise UserError(f"setting group_size must be at least 2: advantage {self.advantage} compares captions")
-        training.check_settings(self)
+        check_settings(self)
 
 
 # The loss
@@ -172,11 +175,11 @@ class Trainer:
         self.train = train
         self.held_out = held_out
 
-        self.scorer = training.load_scorer(settings, train, held_out)
+        self.scorer = load_scorer(settings, train, held_out)
         self.policy = Model(settings.policy, "policy", settings)
-        training.unfreeze(self.policy, settings)  # every weight, the vision tower's too, unless settings say less
-        self.reference = training.frozen_copy(self.policy) if settings.kl_coef > 0 else None
-        self.judge = training.load_judge(settings, self.policy, self.reference)  # None in CapRL
+        unfreeze(self.policy, settings)  # every weight, the vision tower's too, unless settings say less
+        self.reference = frozen_copy(self.policy) if settings.kl_coef > 0 else None
+        self.judge = load_judge(settings, self.policy, self.reference)  # None in CapRL
         self.reward = Reward(settings, self.scorer, self.judge, train)
 
         self.optimizer = Optimizer(self.policy.hf, settings.max_grad_norm)  # AdamW, sharded over the ranks (ZeRO-1)
@@ -185,7 +188,7 @@ class Trainer:
 
         # A caption with no advantage can be skipped, unless another term gives it a gradient, as the KL penalty does.
         # This finds out by trying `token_losses` on made-up tokens.
-        self.trains_every_caption = training.has_gradient_without_advantage(token_losses, Tokens, settings)
+        self.trains_every_caption = has_gradient_without_advantage(token_losses, Tokens, settings)
 
     def batch(self, step: int) -> Batch:
         """This rank's images. Their questions and seeds depend only on the seed, the step and their place in it."""
@@ -263,7 +266,7 @@ class Trainer:
 
 
 def main(settings: Settings) -> None:
-    train, held_out = training.load_data(settings)
+    train, held_out = load_data(settings)
     if settings.dry_run:
         dry_run(settings, Trainer, train, held_out)
         return

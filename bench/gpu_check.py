@@ -19,11 +19,13 @@ from PIL import Image
 from bench import workloads
 from engine.graphs import WORKSPACE
 from engine.switches import ON
-from support import hardware, preflight, training
+from support import hardware, preflight, sizes
 from support.errors import UserError, run_main
 from support.runs.held_out import Evaluator
 from support.runs.step_log import StepLog
 from support.settings import parse_settings
+from support.training.examples import load_data
+from support.training.models import model_names
 from train_grpo import Settings, Trainer
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -51,8 +53,8 @@ def workload(folder: Path) -> Settings:
 
     flags += [f"--out={folder}/out", f"--images_per_step={IMAGES // 2}", "--steps=2", "--micro_batch_tokens=6144"]
     settings = parse_settings(Settings, None, flags + sys.argv[1:])
-    shapes = preflight.shapes_of(training.model_names(settings, []), settings.precision)
-    if sum(preflight.training_memory(shapes, settings, 1).values()) > 0.8 * hardware.memory_bytes():
+    shapes = sizes.shapes_of(model_names(settings, []), settings.precision)
+    if sum(sizes.training_memory(shapes, settings, 1).values()) > 0.8 * hardware.memory_bytes():
         settings.lora_rank = 16
     return settings
 
@@ -60,7 +62,7 @@ def workload(folder: Path) -> Settings:
 def two_steps(table: dict[str, str]) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         settings = workload(Path(folder))
-        examples, _ = training.load_data(settings)
+        examples, _ = load_data(settings)
         trainer = Trainer(settings, examples[:IMAGES], examples[IMAGES:])
         evaluate = Evaluator(trainer)
         assert trainer.scorer

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from data import Example
-from support import training
 from support.runs import validity
 from support.runs.journal import Journal
 from support.runs.used_images import UsedImages
+from support.training.examples import ids_of_copies
 
 IMAGES, HELD_OUT = 75_000, 500
 
@@ -44,7 +44,7 @@ def main() -> None:
         timed("Training resumes", UsedImages(folder, examples, []).changes)
         timed(
             "Training looks for held-out images",
-            lambda: training.ids_of_copies(examples[HELD_OUT:], examples[:HELD_OUT]),
+            lambda: ids_of_copies(examples[HELD_OUT:], examples[:HELD_OUT]),
         )
         timed("A model of 7.5 GB", lambda: validity.model_digest(sparse_model(folder), "policy"))
         for example in examples:

@@ -28,7 +28,7 @@ from support import hardware
 from support.batching import prefetched
 from support.runs.step_log import StepLog
 from support.settings import parse_settings
-from support.training import load_data
+from support.training.examples import load_data
 from train_grpo import Settings, Trainer
 
 Arm = tuple[str, int]  # a trainer, and the captions in its micro-batch if it is TRL

@@ -10,7 +10,7 @@ import train_grpo
 from support import hardware
 from support.runs.step_log import StepLog
 from support.settings import parse_settings
-from support.training import load_data
+from support.training.examples import load_data
 from train_grpo import Losses, Settings, Tokens, Trainer, token_losses
 
 FLAGS = ["--config=demo", "--images_per_step=1", "--group_size=4", "--max_new_tokens=32", "--seed=2"]

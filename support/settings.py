@@ -16,6 +16,7 @@ import yaml
 from support.errors import UserError
 
 CONFIGS = Path(__file__).resolve().parent.parent / "configs"
+LAST_SECTIONS = ("Logs and checkpoints", "Every script", "Speed and memory", "Older methods")  # of --help
 
 
 def setting(
@@ -56,6 +57,7 @@ class CommonSettings(ModelSettings):
     )
     ranks: int = setting(0, "processes to start; 0: one per GPU", may_change=True)
     seed: int = setting(0, "fixes data order, samples and option shuffles")
+    accept_changes: bool = setting(False, "continue saved work though its models or settings differ", may_change=True)
 
     def implied_defaults(self) -> dict[str, Any]:
         """Defaults that follow from other settings. They apply to the settings that the user did not give."""
@@ -85,7 +87,7 @@ def parse_settings(kind: type[Settings], description: str | None, argv: Sequence
     usage = "%(prog)s [--config FILE] [--setting value ...]"
     parser = Parser(usage=usage, description=description, parents=[finder], allow_abbrev=False, formatter_class=layout)
     fields = dataclasses.fields(kind)
-    for title, items in reversed(sections(fields).items()):  # a script's own settings come before the shared ones
+    for title, items in sections(fields).items():
         group = parser.add_argument_group(title)
         for item in items:
             add_setting(group.add_argument, item)
@@ -115,6 +117,9 @@ def sections(fields: Sequence[dataclasses.Field]) -> dict[str, list[dataclasses.
     for item in fields:
         title = item.metadata["section"] or title
         by_title.setdefault(title, []).append(item)
+    for title in LAST_SECTIONS:
+        if title in by_title:
+            by_title[title] = by_title.pop(title)
     return by_title
 
 

@@ -14,10 +14,12 @@ from safetensors.torch import load_file
 
 import train_grpo
 from model import Model
-from support import loading, training
+from support import loading
 from support.readers import scenes
 from support.runs.step_log import StepLog
 from support.settings import ModelSettings, parse_settings
+from support.training import models
+from support.training.examples import load_data
 
 ROOT = Path(__file__).resolve().parent.parent
 FAMILIES = ["qwen2_5_vl", "qwen3_vl", "idefics3"]
@@ -57,7 +59,7 @@ def load(folder, role="policy", **settings):
 
 
 def unfreeze(policy, **settings):
-    training.unfreeze(policy, train_grpo.Settings(out="", train_data="", **settings))
+    models.unfreeze(policy, train_grpo.Settings(out="", train_data="", **settings))
     return policy
 
 
@@ -148,7 +150,7 @@ def settings_from(flags):
 
 def trainer_from(flags):
     settings = settings_from(flags)
-    return train_grpo.Trainer(settings, *training.load_data(settings))
+    return train_grpo.Trainer(settings, *load_data(settings))
 
 
 def take_step(trainer, step=0):

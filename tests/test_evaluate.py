@@ -227,6 +227,7 @@ def test_a_policy_whose_weights_changed_is_refused_and_one_that_was_only_touched
     save(tensors, policy / file)
     with pytest.raises(UserError, match="the content of policy was"):
         command(*arguments)
+    assert command(*arguments, "--accept_changes")["images"] == 5
 
 
 def test_a_scorer_without_questions_is_refused_before_captioning(command, tiny, data, tmp_path, captioned):

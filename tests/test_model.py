@@ -20,7 +20,7 @@ from helpers import (
 
 from support import batching, lora
 from support.errors import UserError
-from support.training import frozen_copy
+from support.training.models import frozen_copy
 
 LENGTHS = [[5, 1, 9], [0, 7, 3]]
 

@@ -10,8 +10,8 @@ from helpers import ROOT, read_rows, settings_from, take_step, train, trainer_fr
 
 import train_grpo
 from rollout import Caption
-from support import training
 from support.errors import UserError
+from support.training.examples import load_data
 
 LENGTH = {"reward": "length + tests/helpers.py:vowels", "max_new_tokens": 40, "group_size": 12}
 JUDGE = {"reward": "judge"}
@@ -138,7 +138,7 @@ def test_the_data_settings_choose_the_rows(flags, data, tmp_path):
     arguments = flags(
         train_data=source, eval_data=source, eval_split="dev", image_root=Path(data).parent, reward="cider"
     )
-    found = training.load_data(settings_from([*arguments, "--fields", "image=picture", "captions=said"]))
+    found = load_data(settings_from([*arguments, "--fields", "image=picture", "captions=said"]))
     assert [[Path(example.image).stem for example in part] for part in found] == [["0", "1"], ["3", "4"]]
 
 
@@ -146,7 +146,7 @@ def test_held_out_images_are_left_out_of_training_by_path_or_as_copies(flags, tm
     rows = read_rows(source := write_data(tmp_path, 5))
     shutil.copy(tmp_path / "1.png", tmp_path / "copy.png")
     held_out = write_rows(tmp_path / "val.jsonl", [rows[0], rows[1] | {"image": "copy.png", "id": "copy"}])
-    trained, evaluated = training.load_data(settings_from(flags(train_data=source, eval_data=held_out)))
+    trained, evaluated = load_data(settings_from(flags(train_data=source, eval_data=held_out)))
     assert ([example.id for example in trained], len(evaluated)) == (["test-2", "test-3", "test-4"], 2)
     assert "2 images of train_data are also held out" in capsys.readouterr().out
     with pytest.raises(UserError, match="none is held out"):
@@ -182,7 +182,7 @@ def test_hold_out_takes_the_same_images_whatever_the_seed_or_the_order(flags, tm
     rows = read_rows(source := write_data(tmp_path, 8))
 
     def ids(**changes):
-        parts = training.load_data(settings_from(flags(train_data=source, **{"hold_out": 3} | changes)))
+        parts = load_data(settings_from(flags(train_data=source, **{"hold_out": 3} | changes)))
         return [{example.id for example in part} for part in parts]
 
     trained, held_out = ids()

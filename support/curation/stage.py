@@ -65,7 +65,7 @@ def run_stage(stage: str, work: Work, settings: StageSettings) -> Tally | None:
     examples = load_and_report(settings.data, settings.image_root, settings.split, must_exist, settings.fields)
     this_job = {"stage": stage} | validity.identity(settings, settings.models())
     version_1 = {"the content of data": validity.data_digest(examples)}
-    with Journal(progress, this_job, [out, dropped_file], version_1) as journal:
+    with Journal(progress, this_job, [out, dropped_file], version_1, settings.accept_changes) as journal:
         outcomes = list(work(settings, examples, journal))
         if ranks.rank() > 0:
             return None

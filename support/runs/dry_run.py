@@ -12,17 +12,18 @@ from torch import Tensor
 from data import Example
 from evaluate import IMAGES_PER_BATCH
 from model import Model
-from support import hardware, preflight, ranks, training
+from support import hardware, preflight, ranks, sizes
 from support.images import UnreadableImage, image_size
 from support.runs.held_out import Evaluator
 from support.runs.step_log import StepLog
+from support.training.models import model_names
 
 if TYPE_CHECKING:
     from train_grpo import Settings, Trainer
 
 
 def dry_run(settings: "Settings", trainer_type: type["Trainer"], train: list[Example], held_out: list[Example]) -> None:
-    preflight.check_training(settings, training.model_names(settings, held_out))
+    preflight.check_training(settings, model_names(settings, held_out))
     trainer = trainer_type(settings, train, held_out)
     evaluate = Evaluator(trainer)
     trainer.train = largest(train, settings.images_per_step)
@@ -39,7 +40,7 @@ def dry_run(settings: "Settings", trainer_type: type["Trainer"], train: list[Exa
 
     evaluations = 1 + math.ceil(settings.steps / (settings.eval_every or settings.steps))
     run_seconds = settings.steps * metrics["seconds"] + evaluations * evaluation_seconds
-    disk = preflight.disk_bytes(preflight.shape_of(settings.policy, "policy", settings.precision), settings)
+    disk = sizes.disk_bytes(sizes.shape_of(settings.policy, "policy", settings.precision), settings)
     ranks.say(
         "Dry run, with the largest images and every caption at its limit:\n"
         f"  peak memory  {metrics['peak_memory_gb']:.2f} GB a rank, of {preflight.gigabytes(hardware.memory_bytes())}\n"

@@ -7,9 +7,10 @@ from tqdm import tqdm
 
 from data import Example
 from evaluate import add_claims, score_captions, write_captions
-from support import preflight, ranks, training
+from support import preflight, ranks
 from support.scoring import results, text_metrics
 from support.scoring.answers import Record
+from support.training.models import load_eval_scorer
 
 if TYPE_CHECKING:
     from train_grpo import Trainer
@@ -19,7 +20,7 @@ class Evaluator:
     def __init__(self, trainer: "Trainer") -> None:
         self.sampler = trainer.sampler
         self.instruction = trainer.settings.instruction
-        self.scorer = training.load_eval_scorer(trainer)
+        self.scorer = load_eval_scorer(trainer)
         self.judge = trainer.judge if "supported" in trainer.settings.reward_weights else None
         scorers = [scorer.model for scorer in (trainer.scorer, self.scorer) if scorer]
         preflight.say_what_is_on(trainer.policy, *scorers, trainer.judge)  # every model has loaded by now

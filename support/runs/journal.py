@@ -33,7 +33,12 @@ class Entry(NamedTuple):
 
 class Journal(ExitStack):
     def __init__(
-        self, folder: Path, identity: validity.Identity, outputs: Sequence[Path], version_1: validity.Identity
+        self,
+        folder: Path,
+        identity: validity.Identity,
+        outputs: Sequence[Path],
+        version_1: validity.Identity,
+        accept_changes: bool = False,
     ) -> None:
         """`outputs` are the files that the job will write. They are refused if they exist and are not this job's.
 
@@ -41,6 +46,7 @@ class Journal(ExitStack):
         """
         super().__init__()
         self.folder = folder
+        self.accept_changes = accept_changes
         self.examples: Mapping[str, Example] = {}
         self.reads_questions = False
         with files.closing_on_error(self):
@@ -54,7 +60,8 @@ class Journal(ExitStack):
             raise UserError(f"{taken[0]} exists and was not written by this job; choose another --out")
         has_work = any(path.stat().st_size for path in self.paths())
         if before and (has_work or taken):
-            validity.require_none(validity.changes(before["identity"], identity | version_1), outputs[0])
+            changed = validity.changes(before["identity"], identity | version_1)
+            validity.require_none(changed, outputs[0], self.accept_changes)
         files.write_json(self.folder / "job.json", {"format_version": FORMAT_VERSION, "identity": identity})
 
     def pending(

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from data import Example
-from support import files, preflight, ranks, training
+from support import files, preflight, ranks
 from support.errors import UserError
 from support.optimizer import Optimizer
 from support.runs import best, checkpoints, validity
@@ -20,6 +20,8 @@ from support.runs.step_log import StepLog
 from support.runs.used_images import UsedImages
 from support.scoring.results import Row
 from support.settings import CommonSettings, setting
+from support.training.examples import train_digest
+from support.training.models import model_names
 
 if TYPE_CHECKING:
     from train_grpo import Settings, Trainer
@@ -35,7 +37,6 @@ class RunSettings(CommonSettings):
     save_every: int = setting(50, "steps between checkpoints; 0: only the last", may_change=True)
     keep_checkpoints: int = setting(2, "how many of the newest checkpoints stay on disk", least=1, may_change=True)
     tracker: Literal["none", "tensorboard", "wandb"] = setting("none", "where else the logs go", may_change=True)
-    accept_changes: bool = setting(False, "continue a run though its data, models or settings differ", may_change=True)
     dry_run: bool = setting(False, "only check, and measure the costliest step's time and memory", may_change=True)
 
     policy: str = setting("Qwen/Qwen2.5-VL-3B-Instruct", "the captioner: a hub id or a folder", section="What to train")
@@ -64,7 +65,7 @@ class Run(ExitStack):
         self.signal = 0
         self.images = UsedImages(self.out, train, held_out)
 
-        models = training.model_names(settings, held_out)
+        models = model_names(settings, held_out)
         self.identity = validity.identity(settings, models)
         with files.closing_on_error(self):
             self.step, self.finished = ranks.on_first(self.claim)
@@ -75,7 +76,7 @@ class Run(ExitStack):
 
     def claim(self) -> tuple[int, bool]:
         """The step that the folder has reached, and whether that is the last."""
-        self.identity["the content of train_data"] = training.train_digest(self.settings, self.train)
+        self.identity["the content of train_data"] = train_digest(self.settings, self.train)
         self.identity["the content of eval_data"] = validity.data_digest(self.held_out)
         self.identity["the content of the reward's files"] = validity.files_digest(self.settings.reward_files)
         before = checkpoints.read_manifest(self.out / "run.json")
@@ -91,11 +92,8 @@ class Run(ExitStack):
         self.accepted = before.get("accepted_changes", [])
         if saved or final or files.read_lines(self.out / "metrics.jsonl"):  # else nothing was trained, or can be lost
             changed = validity.changes(before["identity"], self.identity) + self.images.changes()
-            if not self.settings.accept_changes:
-                validity.require_none(changed, self.out, ". --accept_changes goes on from its checkpoint all the same")
-            for change in changed:
-                print(f"Accepted: {change}.")
-                self.accepted.append({"step": step, "change": change})
+            validity.require_none(changed, self.out, self.settings.accept_changes)
+            self.accepted += [{"step": step, "change": change} for change in changed]
         if step > max(final, self.settings.steps):
             raise UserError(f"setting steps is {self.settings.steps}, but {self.out} has reached step {step}")
         if step < final < self.settings.steps:

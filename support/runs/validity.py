@@ -76,9 +76,14 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     return found
 
 
-def require_none(changed: Sequence[str], out: object, way_on: str = "") -> None:
-    if changed:
-        raise UserError(f"{out} holds another run: {'; '.join(changed)}. Restore that, or choose another --out{way_on}")
+def require_none(changed: Sequence[str], out: object, accept: bool) -> None:
+    if changed and not accept:
+        raise UserError(
+            f"{out} holds another run: {'; '.join(changed)}. Restore that, or choose another --out. "
+            "--accept_changes goes on from the saved work all the same"
+        )
+    for change in changed:
+        ranks.say(f"Accepted: {change}.")
 
 
 # An image

@@ -90,7 +90,7 @@ class Evaluation(ExitStack):
         earlier = files.read_json(self.out / "results.json").get("settings", {})
         if earlier.get("scorer") or earlier.get("judge"):  # its results would be lost; adding the other loses none
             given = {name: value for name, value in earlier.items() if value or name not in ONLY_FOR_SCORING}
-            validity.require_none(validity.changes(given, self.identity), self.out)
+            validity.require_none(validity.changes(given, self.identity), self.out, settings.accept_changes)
 
         captioning = {name: value for name, value in self.identity.items() if name not in ONLY_FOR_SCORING}
         weights = sorted(Path(settings.policy).glob("*.safetensors")) if settings.policy else []
@@ -99,7 +99,8 @@ class Evaluation(ExitStack):
             "the date of the policy's weights": [path.stat().st_mtime for path in weights],
         }
         outputs = [self.out / name for name in OUTPUTS]
-        self.journal = self.enter_context(Journal(self.out / ".progress", captioning, outputs, version_1))
+        journal = Journal(self.out / ".progress", captioning, outputs, version_1, settings.accept_changes)
+        self.journal = self.enter_context(journal)
 
     def all_examples(self) -> Iterator[tuple[Benchmark, Example, str]]:
         """Each with an id that is its own among all the benchmarks."""

@@ -12,7 +12,7 @@ from helpers import load, read_rows, run, settings_from, train
 from random_models import qwen
 
 import evaluate
-from support import hardware, loading, preflight, ranks
+from support import hardware, loading, preflight, ranks, sizes
 from support.errors import UserError
 from support.settings import parse_settings
 
@@ -57,7 +57,7 @@ def test_each_recipe_fits_the_cards_that_it_names(machine, paper, arguments, con
     machine(gpus, gib)
     settings = settings_from(["--config", config, *arguments])
     preflight.check_training(settings, paper)
-    needed = sum(preflight.training_memory(preflight.shapes_of(paper, "auto"), settings, gpus).values())
+    needed = sum(sizes.training_memory(sizes.shapes_of(paper, "auto"), settings, gpus).values())
     assert 0.6 < needed / (gib * GIB) < 0.9
 
 
@@ -90,7 +90,7 @@ def test_evaluation_stops_too(machine, paper, data, tmp_path):
 def test_the_estimate_of_the_disk_is_what_a_run_takes(flags, changes):
     settings = settings_from(flags(**changes))
     taken = sum(path.stat().st_size for path in train(flags(**changes)).rglob("*.safetensors"))
-    estimate = preflight.disk_bytes(preflight.shape_of(settings.policy, "policy", settings.precision), settings)
+    estimate = sizes.disk_bytes(sizes.shape_of(settings.policy, "policy", settings.precision), settings)
     assert estimate == pytest.approx(taken, rel=0.08)  # the headers of tiny files count
 
 

@@ -1,0 +1,1 @@
+"""What train_grpo.py needs before its first step."""
