@@ -7,7 +7,7 @@ demo: .venv/requirements.installed
 	$(BIN)/python train_grpo.py --config configs/demo.yaml
 
 test: .venv/requirements-dev.installed
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 # For whoever has a GPU. It downloads no model, and ends in a table for a bug report.
 gpu-check: .venv/requirements-dev.installed

@@ -7,10 +7,12 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from PIL import Image
 
+from support.hardware import peak_ram_bytes
 from tests.random_models import save_random_model
 
 
@@ -26,11 +28,15 @@ def main() -> None:
             flags += [f"--data={folder}/images", "--max_new_tokens=4", "--max_image_tokens=4", "--precision=fp32"]
             quiet = subprocess.DEVNULL
             process = subprocess.Popen([sys.executable, "evaluate.py", *flags], stdout=quiet, stderr=quiet)
-            _, status, usage = os.wait4(process.pid, 0)
-            if status:
+            start, peak = os.times(), 0
+            while process.poll() is None:
+                peak = max(peak, peak_ram_bytes(process.pid))
+                time.sleep(0.1)
+            if process.returncode:
                 sys.exit("evaluate.py failed")
-            seconds = usage.ru_utime + usage.ru_stime
-            print(f"| {count:,} | {seconds:.0f} | {usage.ru_maxrss * 1024 / 1e9:.2f} |", flush=True)
+            end = os.times()
+            seconds = end.children_user + end.children_system - start.children_user - start.children_system
+            print(f"| {count:,} | {seconds:.0f} | {peak / 1e9:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

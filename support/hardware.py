@@ -3,7 +3,7 @@
 import ctypes
 import os
 import platform
-import resource
+import re
 import time
 from pathlib import Path
 
@@ -74,7 +74,14 @@ def peak_memory_bytes() -> int:
     """The most that this process has held so far: on its GPU, or without one, in RAM."""
     if torch.cuda.is_available():
         return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return peak_ram_bytes(os.getpid())
+
+
+def peak_ram_bytes(process_id: int) -> int:
+    """getrusage would count the memory of the process that started this one too."""
+    status = Path(f"/proc/{process_id}/status").read_text()
+    kilobytes = re.search(r"VmHWM:\s*(\d+)", status)
+    return 1024 * int(kilobytes[1]) if kilobytes else 0  # a process that has ended has none
 
 
 def clock() -> float:

@@ -8,12 +8,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import load, read_rows, run, settings_from, train
+from helpers import load, noise_image, read_rows, run, settings_from, train, write_rows
 from random_models import qwen
 
 import evaluate
 from support import hardware, loading, preflight, ranks, sizes
 from support.errors import UserError
+from support.runs import dry_run
 from support.settings import parse_settings
 
 GIB = 2**30
@@ -79,7 +80,8 @@ def test_the_papers_recipe_stops_where_it_cannot_fit_and_the_advice_fits(machine
     preflight.check_training(settings_from(["--config=caprl", *arguments, "--check_room=false"]), paper)
 
 
-def test_evaluation_stops_too(machine, paper, data, tmp_path):
+def test_evaluation_stops_too(machine, paper, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(evaluate, "IMAGES_PER_BATCH", 64)
     machine(1, 16)
     flags = [f"--data={data}", f"--out={tmp_path}", *(f"--{role}={name}" for role, name in paper.items())]
     with pytest.raises(UserError, match="13.7 GB of weights.*--sampling_tokens"):
@@ -126,10 +128,6 @@ def test_a_broken_flash_attn_package_stops_nothing(tiny, monkeypatch, capsys):
 
 
 def test_a_dry_run_takes_the_costliest_step_and_leaves_nothing(flags, data, tmp_path, monkeypatch, capsys):
-    from helpers import noise_image, write_rows
-
-    from support.runs import dry_run
-
     rows = []
     for index, side in enumerate([56, 112, 60, 112]):
         noise_image(side, side, index).save(tmp_path / f"{index}.png")
@@ -149,3 +147,10 @@ def test_a_dry_runs_peak_memory_is_at_least_a_real_runs(flags, tmp_path):
     assert (dry.returncode, real.returncode) == (0, 0)
     peak = float(re.search(r"peak memory +([\d.]+)", dry.stdout)[1])
     assert peak >= max(row["peak_memory_gb"] for row in read_rows(tmp_path / "run/metrics.jsonl")) > 0
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's memory is counted instead")
+def test_peak_memory_is_the_processs_own_and_not_its_parents():
+    ballast = torch.ones(2**28)
+    child = run("-c", "from support import hardware; print(hardware.peak_memory_bytes())")
+    assert 0 < int(child.stdout) < ballast.nbytes < hardware.peak_memory_bytes()
