@@ -13,7 +13,7 @@ from support.settings import parse_settings
 from support.training.examples import load_data
 from train_grpo import Losses, Settings, Tokens, Trainer, token_losses
 
-FLAGS = ["--config=demo", "--images_per_step=1", "--group_size=4", "--max_new_tokens=32", "--seed=2"]
+FLAGS = ["--config=demo", "--images_per_step=1", "--group_size=4", "--max_new_tokens=32", "--seed=15"]
 FLAGS += ["--updates_per_rollout=2", "--kl_coef=0.01", "--loss_average=caption"]
 
 
