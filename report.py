@@ -8,7 +8,6 @@ from pathlib import Path
 
 from support.errors import UserError, run_main
 from support.runs import arms, report, run_logs
-from support.scoring.table import aligned
 
 
 def main() -> None:
@@ -28,7 +27,7 @@ def main() -> None:
         raise UserError("give the folder of at least one run")
     args.out.parent.mkdir(parents=True, exist_ok=True)
     report.write(runs, args.out, args.against)
-    print("\n".join(aligned(arms.table(arms.arms_of(runs)))))
+    print(arms.table_as_text(arms.arms_of(runs)))
     print(f"The page is {args.out}.")
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from support.runs.collapse import WINDOW, mean_of
 from support.runs.run_logs import Row, RunLogs
+from support.scoring.table import aligned
 
 # These do not change what is learnt.
 INCIDENTAL = {"seed", "out", "ranks", "save_every", "keep_checkpoints", "eval_every", "tracker", "accept_changes"}
@@ -101,3 +102,17 @@ def mean_and_range(figures: list[float | None], decimals: int) -> str:
         return ""
     mean, low, high = (f"{value:.{decimals}f}" for value in (fmean(values), min(values), max(values)))
     return mean if low == high else f"{mean} ({low} to {high})"
+
+
+def table_as_text(arms: Sequence[Arm]) -> str:
+    """To fit a terminal, an arm's name stands above its figures, and their ranges below."""
+    headings, *rows = table(arms)
+    grid = [headings]
+    for _, *cells in rows:
+        grid.append(["", *(cell.partition(" ")[0] for cell in cells)])
+        grid.append(["", *(cell.partition(" ")[2].strip("()") for cell in cells)])
+    heading_line, *lines = aligned(grid)
+    text = [heading_line]
+    for arm, means, ranges in zip(arms, lines[::2], lines[1::2]):
+        text += [arm.name, means, ranges]
+    return "\n".join(filter(None, text))

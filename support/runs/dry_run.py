@@ -21,6 +21,8 @@ from support.training.models import model_names
 if TYPE_CHECKING:
     from train_grpo import Settings, Trainer
 
+FRAGMENTATION = 0.1
+
 
 def dry_run(settings: "Settings", trainer_type: type["Trainer"], train: list[Example], held_out: list[Example]) -> None:
     preflight.check_training(settings, model_names(settings, held_out))
@@ -41,9 +43,11 @@ def dry_run(settings: "Settings", trainer_type: type["Trainer"], train: list[Exa
     evaluations = 1 + math.ceil(settings.steps / (settings.eval_every or settings.steps))
     run_seconds = settings.steps * metrics["seconds"] + evaluations * evaluation_seconds
     disk = sizes.disk_bytes(sizes.shape_of(settings.policy, "policy", settings.precision), settings)
+    peak = metrics["peak_memory_gb"]
     ranks.say(
         "Dry run, with the largest images and every caption at its limit:\n"
-        f"  peak memory  {metrics['peak_memory_gb']:.2f} GB a rank, of {preflight.gigabytes(hardware.memory_bytes())}\n"
+        f"  peak memory  {peak * (1 + FRAGMENTATION):.2f} GB a rank, of {preflight.gigabytes(hardware.memory_bytes())}"
+        f" ({peak:.2f} measured, and a tenth for a long run's fragmentation)\n"
         f"  a step       {metrics['seconds']:.1f} s\n"
         f"  the run      {timedelta(seconds=round(run_seconds))} for {settings.steps:,} steps, without saving\n"
         f"  disk         {preflight.gigabytes(disk)} in {settings.out}"

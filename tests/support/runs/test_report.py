@@ -98,9 +98,11 @@ def test_an_ablation_gives_one_row_for_each_arm_with_the_mean_and_range_of_its_s
     ]
     finished = run("report.py", *folders, folders[0], "--out", tmp_path / "pages/all.html", "--against=time")
     assert finished.returncode == 0, finished.stderr
-    rows = [re.split("  +", line) for line in finished.stdout.splitlines()[1:3]]
-    assert rows[0][:6] == ["reward: mcq", "2", "2", "0.250", "0.600 (0.500 to 0.700)", "0.600 (0.500 to 0.700)"]
-    assert rows[1][:6] == [f"reward: {HOSTILE}", "2", "3 (2 to 4)", "0.250", "0.200", "0.250"]
+    rows = [re.split("  +", line.strip()) for line in finished.stdout.splitlines()]
+    assert (rows[1], rows[2][:5]) == (["reward: mcq"], ["2", "2", "0.250", "0.600", "0.600"])
+    assert rows[3] == ["0.500 to 0.700"] * 2
+    assert (rows[4], rows[5][:5]) == ([f"reward: {HOSTILE}"], ["2", "3", "0.250", "0.200", "0.250"])
+    assert rows[6] == ["2 to 4", "1.0 to 2.0"]
     page = Page((tmp_path / "pages/all.html").read_text())
     assert re.search("untrained.*by a0.*by b0", page.text, re.DOTALL)
     assert "script" not in {tag for tag, _ in page.tags}
