@@ -53,7 +53,8 @@ def test_each_traces_whole_and_not_again_for_new_sizes(tiny, family, lora_rank, 
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="inductor needs a compiler")
-def test_inductors_kernels_equal_eager_in_both_directions(tiny, compile_with, monkeypatch):
+def test_inductors_kernels_equal_eager_in_both_directions(tiny, compile_with, monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))  # its cache may hold code for another vector width
     policy = stopping_policy(tiny("qwen2_5_vl"))
     unfreeze(policy, freeze_vision=False, checkpointing=True)
     monkeypatch.setattr("engine.shared.LOGITS_PER_CHUNK", 40 * len(policy.banned))

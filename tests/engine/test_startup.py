@@ -97,10 +97,10 @@ def test_a_fault_on_one_rank_turns_the_mechanism_off_on_all(flags, tmp_path):
         "import os, sys\nsys.path.insert(0, '.')\nimport train_grpo\nfrom engine import compiling, switches\n"
         "switches.ON[switches.COMPILING] = True\n"
         "compiling.compiled = lambda function: function if os.environ['RANK'] == '0' else 1 / 0\n"
-        "train_grpo.run_main(lambda: train_grpo.command() or print('compiling:', switches.ON[switches.COMPILING]))"
+        "train_grpo.run_main(lambda: train_grpo.command() or os.write(1, b'on: %r' % switches.ON[switches.COMPILING]))"
     )
     finished = run(tmp_path / "one_bad_rank.py", *flags(ranks=2))
     assert finished.returncode == 0, finished.stderr
     assert finished.stdout.count("Going on without compiling, which raised ZeroDivisionError") == 1
-    assert finished.stdout.count("compiling: False") == 2
+    assert finished.stdout.count("on: False") == 2
     assert finished.stdout.count("CPU, fp32, 2 ranks, torch") == 1
