@@ -32,7 +32,7 @@ def main() -> None:
             Path(str(example.image)).write_bytes(os.urandom(16) + bytes(80_000 + index % 40_000))
 
         def start_journal(finish: bool = False) -> None:
-            with Journal(folder / "journal", {}, [folder / "out"], {}) as journal:
+            with Journal(folder / "journal", {}, [folder / "out"], dict) as journal:
                 pending = journal.pending({example.id: example for example in examples})
                 if finish:
                     journal.record(((example.id, {"caption": "x" * 2000}) for example in pending), 0, "")

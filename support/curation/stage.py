@@ -64,7 +64,10 @@ def run_stage(stage: str, work: Work, settings: StageSettings) -> Tally | None:
     must_exist = stage != "collect"  # which drops a missing image itself
     examples = load_and_report(settings.data, settings.image_root, settings.split, must_exist, settings.fields)
     this_job = {"stage": stage} | validity.identity(settings, settings.models())
-    version_1 = {"the content of data": validity.data_digest(examples)}
+
+    def version_1() -> validity.Identity:
+        return {"the content of data": validity.data_digest(examples)}
+
     with Journal(progress, this_job, [out, dropped_file], version_1, settings.accept_changes) as journal:
         outcomes = list(work(settings, examples, journal))
         if ranks.rank() > 0:

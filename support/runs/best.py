@@ -35,7 +35,8 @@ def promote(out: Path, checkpoint_step: int) -> None:
 def roll_back(out: Path, evaluations: Sequence[Row]) -> None:
     """At the start of a run, once its logs have been cut back to its checkpoint."""
     if (out / FOLDER).exists() and step_of(out / FOLDER) is None:  # the user's own, in a run of format version 1
-        print(f"{out / FOLDER} was not written by this run, and is now {(out / FOLDER).rename(out / 'best.before')}")
+        set_aside = (out / FOLDER).rename(out / "best.before")
+        print(f"{out / FOLDER} was not written by this run, and is now {set_aside}")
     wanted = step_in(evaluations)
     if step_of(out / FOLDER) != wanted:
         files.remove_folder(out / FOLDER)

@@ -37,12 +37,12 @@ class Journal(ExitStack):
         folder: Path,
         identity: validity.Identity,
         outputs: Sequence[Path],
-        version_1: validity.Identity,
+        version_1: Callable[[], validity.Identity],
         accept_changes: bool = False,
     ) -> None:
         """`outputs` are the files that the job will write. They are refused if they exist and are not this job's.
 
-        `version_1` is what that format recorded in place of stamps. Its entries are taken over if that still holds.
+        `version_1` gives what that format recorded in place of stamps. Its entries are taken over if that still holds.
         """
         super().__init__()
         self.folder = folder
@@ -52,7 +52,9 @@ class Journal(ExitStack):
         with files.closing_on_error(self):
             ranks.on_first(lambda: self.claim(identity, outputs, version_1))
 
-    def claim(self, identity: validity.Identity, outputs: Sequence[Path], version_1: validity.Identity) -> None:
+    def claim(
+        self, identity: validity.Identity, outputs: Sequence[Path], version_1: Callable[[], validity.Identity]
+    ) -> None:
         self.enter_context(files.lock(self.folder))
         before = read_manifest(self.folder / "job.json", FORMAT_VERSION)
         taken = [path for path in outputs if path.exists()]
@@ -60,7 +62,8 @@ class Journal(ExitStack):
             raise UserError(f"{taken[0]} exists and was not written by this job; choose another --out")
         has_work = any(path.stat().st_size for path in self.paths())
         if before and (has_work or taken):
-            changed = validity.changes(before["identity"], identity | version_1)
+            now = identity | version_1() if before["format_version"] == 1 else identity
+            changed = validity.changes(before["identity"], now)
             validity.require_none(changed, outputs[0], self.accept_changes)
         files.write_json(self.folder / "job.json", {"format_version": FORMAT_VERSION, "identity": identity})
 

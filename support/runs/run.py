@@ -18,7 +18,6 @@ from support.runs.logs import LOGS, Logs
 from support.runs.provenance import provenance
 from support.runs.step_log import StepLog
 from support.runs.used_images import UsedImages
-from support.scoring.results import Row
 from support.settings import CommonSettings, setting
 from support.training.examples import train_digest
 from support.training.models import model_names
@@ -115,26 +114,24 @@ class Run(ExitStack):
         self.saved_step = self.step
         self.optimizer_steps = self.optimizer_steps_begun()
 
-        self.evaluations = ranks.on_first(self.open_logs)
-        ranks.on_first(lambda: best.roll_back(self.out, self.evaluations))
+        ranks.on_first(self.open_logs)
+        ranks.on_first(lambda: best.roll_back(self.out, self.logs.evaluations))
         for number in (signal.SIGTERM, signal.SIGINT):
             self.callback(signal.signal, number, signal.signal(number, self.on_signal))
         self.push(self.save_after_error)
-        is_evaluated = any(row["step"] == self.step for row in self.evaluations)
+        is_evaluated = ranks.on_first(lambda: any(row["step"] == self.step for row in self.logs.evaluations))
         if (self.step == 0 or self.due(self.settings.eval_every)) and not is_evaluated:
             self.evaluate()
         self.save_if_best()
         if ranks.rank() == 0:
             self.logs.start_bar()
 
-    def open_logs(self) -> list[Row]:
-        """Returns the evaluations so far."""
+    def open_logs(self) -> None:
         self.starts.append({"step": self.step, **provenance()})
         manifest = {"format_version": checkpoints.FORMAT_VERSION, "identity": self.identity}
         files.write_json(self.out / "run.json", manifest | {"starts": self.starts, "accepted_changes": self.accepted})
         self.images.rewrite()
         self.logs = self.enter_context(Logs(self.settings, self.step, self.train, self.held_out))
-        return list(self.logs.evaluations)
 
     def end_step(self, log: StepLog) -> None:
         self.step += 1
@@ -162,8 +159,6 @@ class Run(ExitStack):
         if not self.held_out:
             return
         figures, records = self.evaluator(self.held_out)
-        if records:
-            self.evaluations.append({"step": self.step, **figures})
         if ranks.rank() == 0 and records:
             self.logs.add_evaluation(self.step, figures, records)
             self.images.add_held_out({record["id"] for record in records})
@@ -181,8 +176,11 @@ class Run(ExitStack):
         ranks.on_first(self.remove_old_checkpoints)
 
     def save_if_best(self) -> None:
-        is_best = best.step_in(self.evaluations) == self.step
-        if is_best and ranks.on_first(lambda: best.step_of(self.out / best.FOLDER)) != self.step:
+        def is_best_and_unsaved() -> bool:
+            is_best = best.step_in(self.logs.evaluations) == self.step
+            return is_best and best.step_of(self.out / best.FOLDER) != self.step
+
+        if ranks.on_first(is_best_and_unsaved):
             self.save(self.out / best.NEXT, {}, is_best=True)
             ranks.on_first(lambda: best.promote(self.out, self.saved_step))
 

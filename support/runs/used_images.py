@@ -49,7 +49,8 @@ class UsedImages:
 
     def add_batch(self, batch: Batch) -> None:
         """Every rank calls this. It stops a run whose data is largely unreadable."""
-        stamps = {example.id: validity.stamp(example.image) for example in batch.examples}
+        first_seen = [example for example in batch.examples if example.id not in self.opened]
+        stamps = {example.id: validity.stamp(example.image) for example in first_seen}
         causes = {example.id: cause for example, cause in batch.unreadable}
         for their_stamps, their_causes in ranks.gather((stamps, causes)):
             if ranks.rank() == 0:
@@ -59,7 +60,8 @@ class UsedImages:
             self.opened.update(their_stamps)
             self.unreadable.update(their_causes)
 
-        bad, read = len(self.unreadable), len(self.opened | self.unreadable) if self.unreadable else 0
+        bad = len(self.unreadable)
+        read = len(self.opened) + len(self.unreadable - self.opened)
         few = min(FEW_UNREADABLE, len(self.examples["train_data"]) // 2)
         if bad > max(few, MOST_UNREADABLE_SHARE * read):
             raise UserError(

@@ -35,7 +35,11 @@ def identity(settings: CommonSettings, models: Mapping[str, str]) -> Identity:
     found = {name: getattr(settings, name) for name in fixed}
 
     def contents() -> Identity:
-        return {f"the content of {role}": model_digest(name, role) for role, name in models.items()}
+        digests: dict[str, str] = {}
+        for role, name in models.items():
+            if name not in digests:  # the judge is often the policy
+                digests[name] = model_digest(name, role)
+        return {f"the content of {role}": digests[name] for role, name in models.items()}
 
     return found | ranks.on_first(contents)
 

@@ -93,14 +93,16 @@ class Evaluation(ExitStack):
             validity.require_none(validity.changes(given, self.identity), self.out, settings.accept_changes)
 
         captioning = {name: value for name, value in self.identity.items() if name not in ONLY_FOR_SCORING}
-        weights = sorted(Path(settings.policy).glob("*.safetensors")) if settings.policy else []
-        version_1 = {
+        outputs = [self.out / name for name in OUTPUTS]
+        journal = Journal(self.out / ".progress", captioning, outputs, self.version_1_identity, settings.accept_changes)
+        self.journal = self.enter_context(journal)
+
+    def version_1_identity(self) -> validity.Identity:
+        weights = sorted(Path(self.settings.policy).glob("*.safetensors")) if self.settings.policy else []
+        return {
             "the content of data": [validity.data_digest(benchmark.examples) for benchmark in self.benchmarks],
             "the date of the policy's weights": [path.stat().st_mtime for path in weights],
         }
-        outputs = [self.out / name for name in OUTPUTS]
-        journal = Journal(self.out / ".progress", captioning, outputs, version_1, settings.accept_changes)
-        self.journal = self.enter_context(journal)
 
     def all_examples(self) -> Iterator[tuple[Benchmark, Example, str]]:
         """Each with an id that is its own among all the benchmarks."""

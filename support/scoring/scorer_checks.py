@@ -27,6 +27,14 @@ def reading_fault(scorer: Scorer) -> str:
     )
 
 
+def require_reading(scorer: Scorer, examples: Sequence[Example], consequence: str) -> None:
+    """Both checks, for training."""
+    require_legible(scorer, examples)
+    fault = reading_fault(scorer)
+    if fault:
+        raise UserError(f"setting {scorer.model.role}: {fault}, so {consequence}. Use a stronger one")
+
+
 def require_legible(scorer: Scorer, examples: Sequence[Example]) -> None:
     """Refuses questions in a script that the scorer's vocabulary lacks, as flan-t5's does Chinese."""
     questions: list[Question] = []

@@ -67,7 +67,8 @@ def ids_of_copies(examples: Sequence[Example], originals: Sequence[Example]) -> 
     sizes = {file_size(example) for example in originals}
     found = set()
     for example in examples:
-        may_be_copy = None in sizes or file_size(example) in (sizes | {None})
+        size = file_size(example)
+        may_be_copy = None in sizes or size is None or size in sizes
         if may_be_copy and validity.stamp(example.image).digest in digests:
             found.add(example.id)
     return found

@@ -41,10 +41,7 @@ def load_scorer(settings: "Settings", train: Sequence[Example], held_out: Sequen
     if settings.check_scorer and not settings.eval_scorer:
         scorer_checks.require_legible(scorer, held_out)
     if settings.check_scorer and settings.needs_questions:
-        scorer_checks.require_legible(scorer, train)
-        fault = scorer_checks.reading_fault(scorer)
-        if fault:
-            raise UserError(f"setting scorer: {fault}, so the run would train on noise. Use a stronger one")
+        scorer_checks.require_reading(scorer, train, "the run would train on noise")
     return scorer
 
 
@@ -55,10 +52,7 @@ def load_eval_scorer(trainer: "Trainer") -> Scorer | None:
         return trainer.scorer
     scorer = Scorer(Model(settings.eval_scorer, "eval_scorer", settings))
     if settings.check_scorer:
-        scorer_checks.require_legible(scorer, trainer.held_out)
-        fault = scorer_checks.reading_fault(scorer)
-        if fault:
-            raise UserError(f"setting eval_scorer: {fault}, so held-out accuracy would be noise. Use a stronger one")
+        scorer_checks.require_reading(scorer, trainer.held_out, "held-out accuracy would be noise")
     return scorer
 
 
@@ -83,7 +77,7 @@ def unfreeze(policy: Model, settings: "Settings") -> None:
         for module in loading.vision_modules(policy.hf):
             module.requires_grad_(not settings.freeze_vision)
     if settings.checkpointing:
-        renamed = getattr(policy.hf, "activation_checkpointing_enable", None)  # since transformers 5.17
+        renamed = getattr(policy.hf, "activation_checkpointing_enable", None)  # its name after transformers 5.17
         (renamed or policy.hf.gradient_checkpointing_enable)({"use_reentrant": False})
         policy.hf.disable_input_require_grads()  # only the reentrant kind needs them
         policy.mode = partial(checkpointing_on, policy.hf)
