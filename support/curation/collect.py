@@ -16,6 +16,7 @@ from support.curation.stage import Dropped, Outcome, StageSettings, by_id, in_ba
 from support.errors import UserError
 from support.readers.splits import in_split
 from support.runs.journal import Finding, Journal
+from support.scoring.claims import yes_probabilities
 from support.settings import setting
 
 EVIDENCE = ("size", "detail", "unsafe", "like", "difference", "similarity", "error")
@@ -164,7 +165,5 @@ class Inspector:
     def add_verdicts(self, wanted: list[tuple[Finding, Image]]) -> None:
         assert self.vlm
         forks = [self.vlm.prompter.fork(image, [self.settings.unsafe_prompt]) for _, image in wanted]
-        logits = self.vlm.label_logits(forks, ["Yes", "No"])
-        yes_probabilities = logits.softmax(-1)[:, 0].tolist()
-        for (finding, _), yes in zip(wanted, yes_probabilities):
+        for (finding, _), yes in zip(wanted, yes_probabilities(self.vlm, forks)):
             finding["unsafe"] = yes
