@@ -75,8 +75,8 @@ class Model:
         self.prompter = Prompter(processor, settings.max_image_tokens, role)  # text and images to tokens
         self.stop_tokens = loading.clear_generation_defaults(self.hf, self.prompter.tokenizer)
         self.banned = loading.banned_tokens(self.hf, self.prompter.tokenizer)  # [V], true for image placeholders
-        # support/training/ sets these. The policy's mode turns checkpointing on; the reference's, adapters off.
-        self.adapters: Any = None  # LoRA's, if it has any
+        # support/training/ sets these for LoRA, where the reference is the policy with its adapters off.
+        self.adapters: Any = None
         self.mode: Callable[[], AbstractContextManager] = nullcontext
 
         # The one place where the path is chosen, for training too. The engine must first equal the plain path.

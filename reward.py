@@ -99,7 +99,7 @@ class Scorer:
         """For each reading, the option chosen for each of its questions."""
         self.cut = set()
         distinct = [(caption, asked) for caption, asked in dict.fromkeys(readings) if asked]  # repeats are read once
-        forks = [self.fork(caption, asked) for caption, asked in distinct]
+        forks = self.forks(distinct)
         questions = list(chain(*(asked for _, asked in distinct)))
         choices = iter(likeliest_options(self.model, forks, questions))
         by_reading = {}
@@ -107,18 +107,22 @@ class Scorer:
             by_reading[caption, asked] = [next(choices) for _ in asked]
         return [by_reading.get(reading, []) for reading in readings]
 
-    def fork(self, caption: str, questions: Sequence[Question], reply_tokens: int = 0) -> Fork:
-        """The caption is the prefix and the questions branch from it. Only the caption is ever cut to fit."""
+    def forks(self, readings: Sequence[Reading], reply_tokens: int = 0) -> list[Fork]:
+        """A caption is the prefix and its questions branch from it. Only the caption is ever cut to fit."""
         prompter = self.model.prompter
-        texts = [question_text(question, prompter.has_chat_template) for question in questions]
         room = max(self.window - reply_tokens, 0)
-        shown = caption
-        while True:
-            fork = prompter.fork(None, [f"Caption: {shown}\n\n{text}" for text in texts])
-            if fork.longest <= room or not shown:
-                return fork
-            self.cut.add(caption)
-            shown = shown[: len(shown) * room // fork.longest]
+        forks = prompter.text_forks([self.prompts(caption, asked) for caption, asked in readings])
+        for index, (caption, asked) in enumerate(readings):
+            shown = caption
+            while shown and forks[index].longest > room:
+                self.cut.add(caption)
+                shown = shown[: len(shown) * room // forks[index].longest]
+                forks[index] = prompter.fork(None, self.prompts(shown, asked))
+        return forks
+
+    def prompts(self, caption: str, questions: Sequence[Question]) -> list[str]:
+        for_chat = self.model.prompter.has_chat_template
+        return [f"Caption: {caption}\n\n{question_text(question, for_chat)}" for question in questions]
 
 
 def likeliest_options(model: Model, forks: Sequence[Fork], questions: Sequence[Question]) -> list[int]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
 from data import Example, batch_indices
+from engine import layers
 from model import Model
 from reward import Reward, Scorer, draw_questions
 from rollout import Caption
@@ -63,7 +65,18 @@ def trl_trainer(
         use_cpu=not torch.cuda.is_available(),
         **matched | quiet | fastest | options,
     )
-    return GRPOTrainer(model, reward, config, dataset, processing_class=processor)
+    trainer = GRPOTrainer(model, reward, config, dataset, processing_class=processor)
+    if torch.cuda.is_available() and not transformers.utils.is_flash_attn_2_available():
+        for peer in filter(None, (trainer.model, trainer.ref_model)):
+            lend_window_attention(peer)
+    return trainer
+
+
+def lend_window_attention(model: torch.nn.Module) -> None:
+    """Without flash-attn, Qwen's tower loops over its windows in Python. That is no fair peer, so it gets ours."""
+    for module in model.modules():
+        if type(module).__name__ == "Qwen2_5_VLVisionAttention":
+            module.forward = partial(layers.tower_attention, module)
 
 
 def mcq_reward(settings: Settings, examples: list[Example]) -> Callable[..., list[float]]:

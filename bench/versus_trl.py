@@ -15,6 +15,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import product
 from pathlib import Path
 from statistics import median
@@ -39,8 +40,8 @@ def peak_gb() -> float:
     return hardware.peak_memory_bytes() / 1e9
 
 
-def time_ours(settings: Settings, lengths: torch.Tensor | None) -> list[dict[str, Any]]:
-    trainer = Trainer(settings, *load_data(settings))
+def time_ours(settings: Settings, workload: str) -> list[dict[str, Any]]:
+    trainer = workloads.one_of_eight(settings) if workload == "paper" else Trainer(settings, *load_data(settings))
     prefills: list[float] = []
     if trainer.policy.engine:
         prefill = trainer.policy.engine.prefill
@@ -54,15 +55,14 @@ def time_ours(settings: Settings, lengths: torch.Tensor | None) -> list[dict[str
 
         trainer.policy.engine.prefill = timed_prefill  # type: ignore[method-assign, assignment]
 
-    batches = prefetched(trainer.batch, range(settings.steps))
+    prepare = trainer.batch if workload == "demo" else partial(workloads.batch_with_set_lengths, trainer)
+    batches = prefetched(prepare, range(settings.steps))
     steps = []
     for _ in range(settings.steps):
         prefills.clear()
         log = StepLog()
         with log.phase("data"):
             batch = next(batches)
-        if lengths is not None:
-            batch.forced_ids = workloads.forced_to_end_at(trainer.sampler, lengths)
         trainer.step(batch, log)
         decode = log.metrics["seconds_sample"] - sum(prefills)
         steps.append(log.metrics | {"seconds_prefill": sum(prefills), "seconds_decode": decode})
@@ -103,7 +103,7 @@ def worker(args: argparse.Namespace, flags: list[str]) -> None:
     if args.worker != "trl":
         hardware.set_up()
     if args.worker == "ours":
-        steps = time_ours(settings, lengths)
+        steps = time_ours(settings, args.workload)
     else:
         steps = time_trl(settings, lengths, args.trl_rows[0], args.trl_options)
     print("\n" + json.dumps({"steps": steps[1:], "peak_gb": peak_gb()}))  # the first step warms up
@@ -162,7 +162,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--config=demo", "--check_scorer=false"]
         if args.workload != "demo":
-            sizes = (16, 1000, 512) if args.workload == "paper" else (2, 64, 32)
+            sizes = workloads.PAPER if args.workload == "paper" else (2, 64, 12)
             flags = workloads.random_workload(Path(folder), args.workload == "paper", *sizes)
             torch.cuda.empty_cache()
         flags += [f"--out={folder}/out", "--eval_data=", f"--steps={args.timed_steps + 1}"]

@@ -2,15 +2,23 @@
 
 import json
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from PIL import Image
 
-from rollout import FREE, Sampler
+from rollout import FREE
+from support.forks import Batch
+from support.optimizer import Optimizer
+from support.training.examples import load_data
 from tests.random_models import save_random_model
+from train_grpo import Settings, Trainer
 
+PAPER = 16, 1000, 512  # one GPU's images, their tokens, and a caption's mean length
 PIXELS_PER_TOKEN = 28  # a side, in Qwen2.5-VL
+SPREAD = 0.45  # the standard deviation of a caption's log length
 
 
 def random_workload(folder: Path, true_size: bool, images: int, image_tokens: int, caption_tokens: int) -> list[str]:
@@ -33,7 +41,7 @@ def random_workload(folder: Path, true_size: bool, images: int, image_tokens: in
         "train_data": folder / "data.jsonl",
         "images_per_step": images,
         "max_image_tokens": image_tokens,
-        "max_new_tokens": caption_tokens * 3 // 2,
+        "max_new_tokens": 4 * caption_tokens,
         "questions_per_caption": 0,
         "check_scorer": False,
     }
@@ -41,14 +49,30 @@ def random_workload(folder: Path, true_size: bool, images: int, image_tokens: in
 
 
 def caption_lengths(images: int, group_size: int, max_new_tokens: int) -> torch.Tensor:
-    """[B, G], spread evenly from a third of the limit up to it."""
-    lengths = torch.linspace(max_new_tokens // 3, max_new_tokens, images * group_size).long()
+    """[B, G]: lognormal, with a mean of a quarter of the limit, and one that runs to it, as on the slowest rank."""
+    count = images * group_size
+    normal = torch.special.ndtri((torch.arange(count) + 0.5) / count)
+    lengths = (max_new_tokens / 4 * torch.exp(SPREAD * normal - SPREAD**2 / 2)).long().clamp(2, max_new_tokens)
+    lengths[-1] = max_new_tokens
     return lengths[torch.randperm(len(lengths), generator=torch.Generator().manual_seed(0))].view(images, group_size)
 
 
-def forced_to_end_at(sampler: Sampler, lengths: torch.Tensor) -> torch.Tensor:
-    """All but the first token are given, which saves the sampler no work. A tiny model would stop too early."""
-    forced = torch.randint(256, (*lengths.shape, sampler.max_new_tokens), generator=torch.Generator().manual_seed(0))
+def batch_with_set_lengths(trainer: Trainer, step: int) -> Batch:
+    """All but a caption's first token are given, which saves the sampler no work. A random model would never stop."""
+    settings, batch = trainer.settings, trainer.batch(step)
+    lengths = caption_lengths(settings.images_per_step, settings.group_size, settings.max_new_tokens)
+    forced = torch.randint(256, (*lengths.shape, settings.max_new_tokens), generator=torch.Generator().manual_seed(0))
     forced[..., 0] = FREE
-    forced.scatter_(2, lengths[..., None] - 1, sampler.policy.stop_tokens[0])
-    return forced
+    batch.forced_ids = forced.scatter_(2, lengths[..., None] - 1, trainer.policy.stop_tokens[0])
+    return batch
+
+
+def one_of_eight(settings: Settings) -> Trainer:
+    """The first of a node's eight ranks, alone: it has an eighth of the optimizer's state, and talks to no other."""
+
+    def optimizer(*args: Any) -> Optimizer:
+        with patch("support.ranks.count", return_value=8):
+            return Optimizer(*args)
+
+    with patch("train_grpo.Optimizer", optimizer):
+        return Trainer(settings, *load_data(settings))

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from engine.attention import Branches
 from engine.layers import Attend
+from engine.switches import DECODE_KERNEL, ON
 from support.batching import round_up
 
 if TYPE_CHECKING:
@@ -24,6 +25,12 @@ if TYPE_CHECKING:
 ROW_BUCKET, TOKEN_BUCKET, DROP_EVERY = (16, 256, 16) if torch.cuda.is_available() else (1, 1, 1)
 
 Step = Callable[[], Tensor]
+
+
+def row_bucket(rows: int) -> int:
+    """The last few captions take most of the steps, so they get a bucket of their own."""
+    few = min(ROW_BUCKET, 4)
+    return round_up(rows, few if rows <= few else ROW_BUCKET)
 
 
 def scores(query: Tensor, keys: Tensor) -> Tensor:
@@ -139,7 +146,7 @@ class KVCache:
         if self.written % DROP_EVERY != 0:
             return
         ended = ended[self.rows]
-        count = round_up(int((~ended).sum()), ROW_BUCKET)
+        count = row_bucket(int((~ended).sum()))
         if count >= len(self.rows):
             return
         kept = ended.int().argsort(stable=True)[:count]
@@ -154,12 +161,25 @@ class KVCache:
         self.row_data[0, :rows] = tokens
         self.step.fill_(self.written)
         self.written += 1
-        span = min(round_up(self.written, TOKEN_BUCKET), self.sizes.new_tokens)
+        span = self.sizes.new_tokens  # the kernel finds the end itself, so that one graph serves every length
+        if not ON[DECODE_KERNEL]:
+            span = min(round_up(self.written, TOKEN_BUCKET), span)
         self.hidden = self.run((self.sizes, rows, span), lambda: self.engine.decode_step(*self.inputs(rows, span)))
 
-    def inputs(self, rows: int, span: int) -> tuple[Tensor, Tensor, list[LayerCache]]:
+    def inputs(self, rows: int, span: int) -> tuple[Tensor, Tensor, list[Attend]]:
         """A step's tokens, their positions and each layer's cache, for the first `rows` rows and `span` tokens."""
         tokens, first_position, prompt_length, prompt, member = self.row_data[:, :rows]
+        positions = first_position + self.step
+        if ON[DECODE_KERNEL]:
+            from engine.decode_kernel import attend  # only a GPU's build of torch has Triton
+
+            by_layer = zip(self.prompt_states, self.caption_states)
+            return (
+                tokens,
+                positions,
+                [partial(attend, *states, self.step, prompt, prompt_length) for states in by_layer],
+            )
+
         sizes = self.sizes
         arange = partial(torch.arange, device=tokens.device)
 
@@ -175,8 +195,8 @@ class KVCache:
         mask = torch.where(torch.cat([padding, future], 1), -torch.inf, 0.0)  # [R, P + T]
         mask = mask[:, None, None].expand(-1, sizes.key_heads, -1, -1).flatten(0, 1)
 
-        layers = []
+        layers: list[Attend] = []
         in_use = self.caption_states[:, :, :rows, :, :span]
         for prompts, captions in zip(self.prompt_states.flatten(2, 3), in_use.flatten(2, 3)):
             layers.append(LayerCache(prompts, captions, self.step, by_prompt, by_row, mask))
-        return tokens, first_position + self.step, layers
+        return tokens, positions, layers

@@ -3,8 +3,8 @@
 Axes: N tokens, H hidden size, A query heads, K key heads, D head size.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,25 +12,54 @@ from torch import Tensor
 
 from engine import attention
 from engine.compiling import compiled_on_gpu
+from engine.joining import Joined, join, project
 
 Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]  # queries [N, A, D], keys, values [N, K, D], the scale
 Rotation = tuple[Tensor, Tensor]
 
 
-def decoder_layer(layer: Any, hidden: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
+class JoinedLayer(NamedTuple):
+    """For decoding, where a product is so short that each launch counts."""
+
+    qkv: Joined | None = None
+    gate_up: Joined | None = None
+
+    @classmethod
+    def of(cls, layer: Any) -> "JoinedLayer":
+        heads, mlp = layer.self_attn, layer.mlp
+        return cls(join([heads.q_proj, heads.k_proj, heads.v_proj]), join([mlp.gate_proj, mlp.up_proj]))
+
+
+APART = JoinedLayer()
+
+
+def decoder_layer(
+    layer: Any, hidden: Tensor, rotation: Rotation, attend: Attend, joined: JoinedLayer = APART
+) -> Tensor:
     """Llama's and Qwen's layer, [N, H] to [N, H]. `attend` decides what each token sees: a packed row, or the cache."""
-    heads, mlp = layer.self_attn, layer.mlp
-    by_head = hidden.shape[0], -1, heads.head_dim
-    normed = layer.input_layernorm(hidden)
-    query = heads.q_proj(normed).view(by_head)
-    key = heads.k_proj(normed).view(by_head)
-    value = heads.v_proj(normed).view(by_head)
+    query, key, value = before_attention(layer, hidden, rotation, joined.qkv)
+    mixed = attend(query, key, value, layer.self_attn.scaling)
+    return after_attention(layer, hidden, mixed.flatten(1), joined.gate_up)
+
+
+@compiled_on_gpu
+def before_attention(layer: Any, hidden: Tensor, rotation: Rotation, joined: Joined | None) -> Sequence[Tensor]:
+    heads = layer.self_attn
+    projected = project(layer.input_layernorm(hidden), [heads.q_proj, heads.k_proj, heads.v_proj], joined)
+    query, key, value = (part.unflatten(1, (-1, heads.head_dim)) for part in projected)
     if hasattr(heads, "q_norm"):  # Qwen3
         query, key = heads.q_norm(query), heads.k_norm(key)
-    mixed = attend(rotate(query, *rotation), rotate(key, *rotation), value, heads.scaling)
-    hidden = hidden + heads.o_proj(mixed.flatten(1))
-    normed = layer.post_attention_layernorm(hidden)
-    return hidden + mlp.down_proj(gated(mlp.act_fn, mlp.gate_proj(normed), mlp.up_proj(normed)))
+    both = rotate(torch.cat([query, key], 1), *rotation)
+    query, key = both.split([query.shape[1], key.shape[1]], 1)
+    return query, key, value
+
+
+@compiled_on_gpu
+def after_attention(layer: Any, hidden: Tensor, mixed: Tensor, joined: Joined | None) -> Tensor:
+    mlp = layer.mlp
+    hidden = hidden + layer.self_attn.o_proj(mixed)
+    gate, up = project(layer.post_attention_layernorm(hidden), [mlp.gate_proj, mlp.up_proj], joined)
+    return hidden + mlp.down_proj(gated(mlp.act_fn, gate, up))
 
 
 def rotation(cos: Tensor, sin: Tensor) -> Rotation:

@@ -12,26 +12,25 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import groupby
+from operator import call
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from engine import attention, cpu_kernels, layers, t5
 from engine.compiling import compiled_on_gpu
 from engine.drawing import paged_inverse_cdf
 from engine.graphs import WORKSPACE
-from engine.kv_cache import KVCache, LayerCache, Sizes
+from engine.kv_cache import KVCache, Sizes
 from engine.towers import ImageEncoder
 from support import batching
 from support.forks import Fork, Prefix, map_by_length, padded_batch
+from support.training.checkpointing import recomputed
 
 # Families whose decoder layers are those of engine/layers.py. Any other model takes the plain path.
 SHARED_FAMILIES = {"qwen2_5_vl", "qwen3_vl", "idefics3", "smolvlm", "llama", "qwen2", "qwen3"}
 LOGITS_PER_CHUNK = 2**27 if torch.cuda.is_available() else 2**26
-
-decode_layer = compiled_on_gpu(layers.decoder_layer)  # compiled once, for all the layers
 
 
 def covers(config: Any) -> bool:
@@ -46,9 +45,10 @@ class Engine:
         self.token_budget = token_budget
         self.device = hf.device
         self.decoder = hf.get_decoder()
+        self.joined: list[layers.JoinedLayer] = []  # while it decodes
 
     @cached_property
-    def encode_image(self) -> ImageEncoder:
+    def encode_images(self) -> ImageEncoder:
         return ImageEncoder(self.hf)
 
     # The plain path's methods
@@ -99,19 +99,10 @@ class Engine:
     @contextmanager
     def prefill(self, prompts: Sequence[Prefix], group_size: int, max_new_tokens: int) -> Iterator[KVCache]:
         """Runs each prompt once, and gives a KV cache with G rows for each, ready for their first tokens."""
-        heads = self.decoder.layers[0].self_attn
         lengths = [len(prompt) for prompt in prompts]
-        sizes = Sizes(
-            layers=len(self.decoder.layers),
-            key_heads=heads.config.num_key_value_heads,
-            queries=heads.num_key_value_groups,
-            head_size=heads.head_dim,
-            prompts=len(prompts),
-            group_size=group_size,
-            prompt_tokens=max(lengths),
-            new_tokens=max_new_tokens,
-        )
+        sizes = self.cache_sizes(len(prompts), group_size, max(lengths), max_new_tokens)
         with cpu_kernels.packed_weights(self.hf):
+            self.joined = [layers.JoinedLayer.of(layer) for layer in self.decoder.layers]
             cache = WORKSPACE.cache_for(self, sizes)
             states = []
             for one_pass in self.split_into_passes(lengths, [[1]] * len(prompts)):
@@ -122,13 +113,19 @@ class Engine:
             cache.start(torch.cat(states), lengths, [self.next_position(prompt) for prompt in prompts])
             with torch.inference_mode():
                 yield cache
+            self.joined = []  # or they would keep weights alive that the optimizer has moved
 
-    def decode_step(self, tokens: Tensor, positions: Tensor, caches: list[LayerCache]) -> Tensor:
+    def cache_sizes(self, prompts: int, group_size: int, prompt_tokens: int, new_tokens: int) -> Sizes:
+        heads = self.decoder.layers[0].self_attn
+        shape = len(self.decoder.layers), heads.config.num_key_value_heads, heads.num_key_value_groups, heads.head_dim
+        return Sizes(*shape, prompts, group_size, prompt_tokens, new_tokens)
+
+    def decode_step(self, tokens: Tensor, positions: Tensor, caches: Sequence[layers.Attend]) -> Tensor:
         """[R] tokens to [R, H] states. Nothing here waits for the host, so a CUDA graph can replay it."""
         hidden = self.decoder.embed_tokens(tokens)
         rotation = self.rotation(hidden, positions[None])
-        for layer, cache in zip(self.decoder.layers, caches):
-            hidden = decode_layer(layer, hidden, rotation, cache)
+        for layer, cache, joined in zip(self.decoder.layers, caches, self.joined):
+            hidden = layers.decoder_layer(layer, hidden, rotation, cache, joined)
         return self.decoder.norm(hidden)
 
     def faster(self, choose_token: Callable[..., Any]) -> Callable[..., Any]:
@@ -155,16 +152,14 @@ class Engine:
         rotation = self.rotation(hidden, torch.cat(positions, 1).to(self.device))
 
         deep_features: Sequence[Tensor] = []  # what Qwen3-VL adds to the image's tokens after its first layers
-        images = [self.encode_image(prefix) for prefix, _ in forks if "pixel_values" in prefix.inputs]
+        images = [prefix for prefix, _ in forks if "pixel_values" in prefix.inputs]
         if images:
             image_slots = (ids == self.hf.config.image_token_id).nonzero()[:, 0].to(self.device)
-            embeddings, *deep_features = torch.cat(images, 1)
+            embeddings, *deep_features = torch.cat(self.encode_images(images), 1)
             hidden = hidden.index_copy(0, image_slots, embeddings)
         for depth, (layer, attend) in enumerate(zip(self.decoder.layers, attend_by_layer)):
-            if layer.gradient_checkpointing:
-                hidden = recomputed(layers.decoder_layer, layer, hidden, rotation, attend)
-            else:
-                hidden = layers.decoder_layer(layer, hidden, rotation, attend)
+            run = getattr(layer, "checkpointed", call)
+            hidden = run(layers.decoder_layer, layer, hidden, rotation, attend)
             if depth < len(deep_features):
                 hidden = hidden.index_add(0, image_slots, deep_features[depth])
         return self.decoder.norm(hidden)
@@ -191,10 +186,3 @@ class Engine:
 def lengths_of(forks: Sequence[Fork]) -> tuple[list[int], list[list[int]]]:
     """Of each prefix, and of each of its branches."""
     return [len(fork.prefix) for fork in forks], [list(map(len, fork.branches)) for fork in forks]
-
-
-def recomputed(function: Callable[..., Any], *args: Any) -> Any:
-    """Gradient checkpointing: keeps none of the call's activations, and makes them again in the backward pass."""
-    if torch.is_grad_enabled():
-        return checkpoint(function, *args, use_reentrant=False)
-    return function(*args)

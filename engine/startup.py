@@ -11,7 +11,7 @@ import torch
 from engine import compiling, patches, trials
 from engine.graphs import WORKSPACE
 from engine.shared import Engine, covers
-from engine.switches import COMPILING, CUDA_GRAPHS, FLASH_ATTENTION, ON, switched_off
+from engine.switches import COMPILING, CUDA_GRAPHS, DECODE_KERNEL, FLASH_ATTENTION, ON, switched_off
 from support import ranks
 
 if TYPE_CHECKING:
@@ -31,6 +31,8 @@ def start_engine(model: "Model", plain: "PlainPath") -> Engine | None:
 
     # Each is tried with those after it off, so that a fault is laid at the right door.
     prove(FLASH_ATTENTION, lambda: trials.flash_attention(model.hf))
+    if trial.decodes:
+        prove(DECODE_KERNEL, lambda: trials.decode_kernel(engine))
     with switched_off(COMPILING, CUDA_GRAPHS):
         fault = first_fault(lambda: trial.repeat_on(engine))
     if fault:

@@ -13,8 +13,9 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 from engine import attention, layers
+from engine.kv_cache import KVCache
 from engine.shared import Engine
-from engine.switches import COMPILING, switched_off
+from engine.switches import COMPILING, DECODE_KERNEL, switched_off
 from support.forks import Fork, Prefix
 from support.loading import needs_vision
 
@@ -84,6 +85,39 @@ def flash_at(layout: attention.Segments, query_heads: int, key_heads: int, head_
         scale = head_size**-0.5
         ours, right = partial(layout.with_flash, scale=scale), partial(layout.in_batches, scale=scale)
         require_same_function(ours, right, shapes, hf)
+
+
+def decode_kernel(engine: Engine) -> None:
+    """In a short caption each key counts. A long one takes several blocks of keys in each part."""
+    for written in (3, 2100):
+        decode_kernel_after(written, engine)
+
+
+def decode_kernel_after(written: int, engine: Engine) -> None:
+    """One layer's attention and the cache that it leaves, at the model's head sizes, with rows of unlike lengths."""
+    sizes = engine.cache_sizes(2, 3, 300, written + 9)._replace(layers=1)
+    rows = 5  # one of the six has left
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(engine.device, engine.hf.dtype)
+
+    storage = random(sizes.numbers)
+    query = 3 * random(rows, sizes.key_heads * sizes.queries, sizes.head_size)  # so that single keys matter
+    key, value = random(2, rows, sizes.key_heads, sizes.head_size)
+
+    def attend() -> tuple[Tensor, Tensor]:
+        cache = KVCache(engine, sizes, storage.clone(), run=lambda _, step: step())
+        cache.start(random(2, 1), [300, 77], [0, 0])
+        cache.step.fill_(written)
+        _, _, [layer] = cache.inputs(rows, sizes.new_tokens)
+        return layer(query, key, value, sizes.head_size**-0.5), cache.caption_states
+
+    output, states = attend()
+    with switched_off(DECODE_KERNEL):
+        right_output, right_states = attend()
+    require_close(output, right_output, KERNEL_LIMIT, "its output")
+    require_close(states, right_states, 0, "the cache")
 
 
 # The whole model

@@ -31,6 +31,8 @@ def dtype_for(precision: str) -> torch.dtype:
 
 def set_up() -> None:
     if torch.cuda.is_available():
+        # Packed rows have a new size in every pass, which would leave fixed segments full of holes.
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
         torch.cuda.set_device(device())
         torch.backends.cuda.enable_cudnn_sdp(False)  # reported to give NaN gradients under a mask (pytorch#196678)
         return
@@ -68,6 +70,15 @@ def memory_bytes() -> int:
     if torch.cuda.is_available():
         return torch.cuda.get_device_properties(device()).total_memory
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def spare_gpu_bytes() -> int:
+    """What this process could still allocate."""
+    if not torch.cuda.is_available():
+        return 0
+    free, _ = torch.cuda.mem_get_info()
+    held = torch.cuda.memory_stats_as_nested_dict()
+    return free + held["reserved_bytes"]["all"]["current"] - held["allocated_bytes"]["all"]["current"]
 
 
 def peak_memory_bytes() -> int:

@@ -33,7 +33,9 @@ class Optimizer:
         self.updates = 0
         self.skips_in_a_row = 0
         self.steps_begun = 0  # in this process; it tells whether an error came before or after the weights changed
-        parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        # Matrices first, so that the engine finds q, k and v side by side, and their biases too.
+        in_order = sorted(model.named_parameters(), key=lambda named: named[1].dim() < 2)
+        parameters = {name: weight for name, weight in in_order if weight.requires_grad}
         self.spans, size = {}, 0
         for name, weight in parameters.items():
             self.spans[name] = slice(size, size + weight.numel())

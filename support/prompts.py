@@ -51,15 +51,22 @@ class Prompter:
 
     def fork(self, image: Image | None, texts: Sequence[str], reply: str = "") -> Fork:
         """Several prompts, as the tokens that they all start with and the rest of each, which is never empty."""
-        # Whole prompts are tokenized first, because tokens can merge across any boundary in the text.
-        prompts = self.encode([self.render(text, image is not None, reply) for text in texts])
-        shared = common_length([prompt[:-1] for prompt in prompts])
-        branches = [prompt[shared:] for prompt in prompts]
         if image is None:
-            ids = torch.tensor([prompts[0][:shared]], dtype=torch.long)
-            return Fork(Prefix({"input_ids": ids, "attention_mask": torch.ones_like(ids)}), branches)
+            return self.text_forks([texts], reply)[0]
+        _, branches = split_shared(self.encode([self.render(text, with_image=True, reply=reply) for text in texts]))
         first = self.prefix(image, texts[0], reply)
         return Fork(first.cut_to(len(first) - len(branches[0])), branches)
+
+    def text_forks(self, groups: Sequence[Sequence[str]], reply: str = "") -> list[Fork]:
+        """A fork for each group of prompts. The tokenizer gets them all in one call, which it spreads over cores."""
+        rendered = [self.render(text, reply=reply) for texts in groups for text in texts]
+        prompts = iter(self.encode(rendered) if rendered else [])
+        forks = []
+        for texts in groups:
+            shared, branches = split_shared([next(prompts) for _ in texts])
+            ids = torch.tensor([shared], dtype=torch.long)
+            forks.append(Fork(Prefix({"input_ids": ids, "attention_mask": torch.ones_like(ids)}), branches))
+        return forks
 
     def render(self, text: str, with_image: bool = False, reply: str = "") -> str:
         """One user turn and the start of the model's reply."""
@@ -85,7 +92,8 @@ class Prompter:
 
     def encode(self, rendered: list[str]) -> list[list[int]]:
         # A chat template has written its special tokens already.
-        return self.tokenizer(rendered, add_special_tokens=not self.has_chat_template)["input_ids"]
+        options = {"add_special_tokens": not self.has_chat_template, "return_attention_mask": False}
+        return self.tokenizer(rendered, **options)["input_ids"]
 
     def encode_reply(self, text: str) -> list[int]:
         return self.tokenizer.encode(self.reply_space + self.as_text(text.strip()), add_special_tokens=False)
@@ -103,14 +111,13 @@ class Prompter:
         return tokens
 
 
-def common_length(sequences: list[list[int]]) -> int:
-    """How many tokens they all start with."""
-    length = 0
-    for column in zip(*sequences):
-        if len(set(column)) > 1:
-            break
+def split_shared(prompts: list[list[int]]) -> tuple[list[int], list[list[int]]]:
+    """Whole prompts are tokenized before they are split, because tokens can merge across any boundary in the text."""
+    first, last = min(prompts), max(prompts)  # in sorted order, so all share what these two do
+    length, most = 0, min(map(len, prompts)) - 1
+    while length < most and first[length] == last[length]:
         length += 1
-    return length
+    return prompts[0][:length], [prompt[length:] for prompt in prompts]
 
 
 def cap_image_tokens(processor: Any, limit: int) -> int | None:

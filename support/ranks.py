@@ -23,6 +23,8 @@ Item = TypeVar("Item")
 
 ROUND_TRIP_SECONDS = 180  # NCCL takes some tens of seconds to set eight GPUs up
 
+seconds_waited = 0.0  # for other ranks, since this one started
+
 
 class PeerFailed(UserError):
     """Another rank has announced an error."""
@@ -148,10 +150,13 @@ def exit_with_parent(parent: int) -> None:
 
 def gather(value: Item) -> list[Item]:
     """Every rank's value, on every rank."""
+    global seconds_waited
     if not dist.is_initialized():
         return [value]
     values: list[Any] = [None] * count()
+    start = time.perf_counter()
     dist.all_gather_object(values, value)
+    seconds_waited += time.perf_counter() - start
     for other in values:
         if isinstance(other, PeerFailed) and not isinstance(value, PeerFailed):
             raise other

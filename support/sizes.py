@@ -94,14 +94,19 @@ def training_memory(shapes: Mapping[str, Shape], settings: "Settings", rank_coun
 
     images = math.ceil(settings.images_per_step / rank_count)
     parts["KV cache"] = cache_bytes(policy, settings, images, settings.group_size, settings.max_new_tokens)
+    parts["activations"] = activation_bytes(policy, settings, rank_count)
+    return parts
+
+
+def activation_bytes(policy: Shape, settings: "Settings", rank_count: int) -> int:
+    images = math.ceil(settings.images_per_step / rank_count)
     tokens = images * (settings.max_image_tokens + settings.group_size * settings.max_new_tokens)
     one_caption = settings.max_image_tokens + settings.max_new_tokens
     tokens = min(tokens, max(settings.micro_batch_tokens, one_caption))
     per_token = policy.layers * policy.activations_per_token
     if settings.checkpointing:  # each layer's input, and one layer with its gradients
         per_token = policy.layers * policy.hidden + 2 * policy.activations_per_token
-    parts["activations"] = tokens * per_token * policy.bytes_each + LOGIT_BYTES
-    return parts
+    return tokens * per_token * policy.bytes_each + LOGIT_BYTES
 
 
 def disk_bytes(policy: Shape, settings: "Settings") -> int:

@@ -10,6 +10,8 @@ from engine.graphs import WORKSPACE
 from engine.switches import ON
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # for the commands that the tests start
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton then runs its kernels in NumPy
 torch.set_num_threads(1)  # tiny models gain nothing from more
 
 

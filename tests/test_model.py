@@ -1,4 +1,4 @@
-from itertools import product
+from itertools import chain, product, repeat
 
 import pytest
 import torch
@@ -75,15 +75,21 @@ def test_the_plain_path_makes_logits_for_the_captions_alone(tiny):
 
 
 @pytest.mark.parametrize("sampler", ["fast", "generate"])
-def test_checkpointing_recomputes_and_so_stores_less(tiny, sampler):
-    def stored(checkpointing):
+def test_checkpointing_recomputes_the_layers_that_memory_is_short_for(tiny, sampler, monkeypatch):
+    def stored(checkpointing, layers_with_room):
+        spare = chain(repeat(2**50, layers_with_room), repeat(0))
+        monkeypatch.setattr("support.hardware.spare_gpu_bytes", lambda: next(spare))
         policy, sizes = load(tiny("qwen2_5_vl"), sampler=sampler), []
         unfreeze(policy, freeze_vision=False, checkpointing=checkpointing)
         with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
-            logprobs_of(policy, prompts_for(policy), *random_captions(policy, LENGTHS), 1.0)
-        return sum(sizes)
+            logprobs = logprobs_of(policy, prompts_for(policy), *random_captions(policy, LENGTHS), 1.0)
+        logprobs.sum().backward()
+        return sum(sizes), gradient(policy.hf)
 
-    assert stored(True) < stored(False) / 2
+    sizes, gradients = zip(stored(True, 0), stored(True, 3), stored(True, 99), stored(False, 0))
+    assert sizes[0] < sizes[1] < sizes[2] == sizes[3]
+    assert sizes[0] < sizes[3] / 2
+    assert all(relative_error(other, gradients[0]) < 1e-5 for other in gradients)
 
 
 def test_the_head_in_chunks_equals_the_head_at_once(tiny, monkeypatch):

@@ -75,7 +75,7 @@ def test_shared_scoring_equals_one_question_at_a_time(tiny, family, sampler):
                     "decoder_input_ids": torch.tensor([[tokenizer.pad_token_id]]),
                 }
             plain.append(model(**inputs).logits[0, -1, letters].amax(-1))
-    shared = scorer.model.label_logits([scorer.fork(text, QUESTIONS) for text in CAPTIONS], "ABCDE")
+    shared = scorer.model.label_logits(scorer.forks([(text, QUESTIONS) for text in CAPTIONS]), "ABCDE")
     assert relative_error(shared, torch.stack(plain)) < 1e-5
     expected = [int(logits[: len(question.options)].argmax()) for logits, question in zip(plain, QUESTIONS * 4)]
     assert [choice for row in scorer.choose([(text, QUESTIONS) for text in CAPTIONS]) for choice in row] == expected
@@ -103,7 +103,7 @@ def test_the_caption_is_run_once_and_identical_captions_are_scored_once(tiny):
 def test_a_long_caption_is_cut_and_counted_but_never_the_question(tiny, family):
     scorer = Scorer(load(tiny(family), "scorer"))
     scorer.window, long = 150, caption("A street on a sunny day. " * 100)
-    prefix, branches = scorer.fork(long, QUESTIONS)
+    [(prefix, branches)] = scorer.forks([(long, QUESTIONS)])
     for question, branch in zip(QUESTIONS, branches):
         text = scorer.model.prompter.decode(prefix.inputs["input_ids"][0].tolist() + branch)
         assert len(prefix) + len(branch) <= 150
@@ -118,7 +118,7 @@ def test_a_caption_cannot_end_the_scorers_turn(tiny, family):
     controls = scorer.model.prompter.tokenizer.get_added_vocab()
 
     def control_tokens(text):
-        prefix, [branch] = scorer.fork(text, [Question(text, (text, "b"), 0)])
+        [(prefix, [branch])] = scorer.forks([(text, [Question(text, (text, "b"), 0)])])
         return [token for token in prefix.inputs["input_ids"][0].tolist() + branch if token in controls.values()]
 
     assert control_tokens(" ".join(controls)) == control_tokens("hello")

@@ -28,7 +28,7 @@ PANELS = {
     "Gradient norm": ["grad_norm"],
     "Seconds per step": [
         "seconds",
-        *(f"seconds_{phase}" for phase in ("data", "sample", "reward", "advantage", "update")),
+        *(f"seconds_{phase}" for phase in ("data", "sample", "reward", "advantage", "update", "wait")),
     ],
 }
 

@@ -25,14 +25,17 @@ class StepLog:
         self.metrics: dict[str, Any] = {}  # a line of metrics.jsonl
         self.group: dict[str, Any] | None = None  # one group in full, for samples.jsonl
         self.batch = Batch()
-        self.seconds: dict[str, float] = {}
+        self.seconds = {"seconds_wait": 0.0}
         self.token_figures: dict[str, list[Tensor]] = defaultdict(list)
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        start = hardware.clock()
+        """The wait for the slowest rank is a phase of its own, wherever it falls."""
+        start, waited_before = hardware.clock(), ranks.seconds_waited
         yield
-        self.seconds[f"seconds_{name}"] = hardware.clock() - start
+        waited = ranks.seconds_waited - waited_before
+        self.seconds[f"seconds_{name}"] = hardware.clock() - start - waited
+        self.seconds["seconds_wait"] += waited
 
     def add(self, **metrics: float | None) -> None:
         self.metrics |= metrics

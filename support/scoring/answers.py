@@ -52,7 +52,7 @@ def write_replies(scorer: Scorer, readings: Sequence[Reading]) -> list[list[str]
         texts = map(model.prompter.decode, tokens.tolist())
         return [text.partition("\n")[0].removesuffix(".") for text in texts]
 
-    forks = [scorer.fork(caption, asked, REPLY_TOKENS) for caption, asked in readings if asked]
+    forks = scorer.forks([(caption, asked) for caption, asked in readings if asked], REPLY_TOKENS)
     replies = iter(map_by_length(first_lines, forks, model.settings.micro_batch_tokens))
     by_reading = []
     for _, asked in readings:

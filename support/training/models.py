@@ -1,21 +1,17 @@
 """The scorer, the judge and the reference, and a policy that is ready to train."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
-
-import torch
-from torch import nn
 
 from data import Example
 from engine.shared import Engine
 from model import Model, PlainPath
 from reward import Scorer
-from support import loading, lora
+from support import loading, lora, ranks, sizes
 from support.errors import UserError
 from support.scoring import claims, scorer_checks
+from support.training.checkpointing import checkpoint_layers
 
 if TYPE_CHECKING:
     from train_grpo import Settings, Trainer
@@ -77,27 +73,10 @@ def unfreeze(policy: Model, settings: "Settings") -> None:
         for module in loading.vision_modules(policy.hf):
             module.requires_grad_(not settings.freeze_vision)
     if settings.checkpointing:
-        renamed = getattr(policy.hf, "activation_checkpointing_enable", None)  # its name after transformers 5.17
-        (renamed or policy.hf.gradient_checkpointing_enable)({"use_reentrant": False})
-        policy.hf.disable_input_require_grads()  # only the reentrant kind needs them
-        policy.mode = partial(checkpointing_on, policy.hf)
+        shape = sizes.shape_of(policy.name, "policy", settings.precision)
+        checkpoint_layers(policy.hf, reserve=sizes.activation_bytes(shape, settings, ranks.count()))
     if policy.engine:
-        policy.engine.encode_image.remember_from_now_on()
-
-
-@contextmanager
-def checkpointing_on(hf: nn.Module) -> Iterator[None]:
-    """Hugging Face checkpoints only a layer that is in train mode. Its parts stay in eval mode: no dropout."""
-    from transformers.modeling_layers import GradientCheckpointingLayer
-
-    layers = [module for module in hf.modules() if isinstance(module, GradientCheckpointingLayer)]
-    for layer in layers:
-        layer.training = torch.is_grad_enabled()
-    try:
-        yield
-    finally:
-        for layer in layers:
-            layer.training = False
+        policy.engine.encode_images.remember_from_now_on()
 
 
 def frozen_copy(policy: Model) -> Model:
@@ -112,5 +91,5 @@ def frozen_copy(policy: Model) -> Model:
     reference.engine = Engine(reference.hf, budget) if policy.engine else None
     reference.path = reference.engine or PlainPath(reference.hf, budget)
     if policy.engine and reference.engine and len(frozen) == len(loading.vision_modules(policy.hf)):
-        reference.engine.encode_image = policy.engine.encode_image  # with what it remembers
+        reference.engine.encode_images = policy.engine.encode_images  # with what it remembers
     return reference

@@ -3,6 +3,8 @@
 Each test also runs on a CPU, with stand-ins, so that a GPU's time does not go on faults in the tests.
 """
 
+from itertools import cycle
+
 import pytest
 import torch
 from graphs import use_graphs
@@ -24,7 +26,7 @@ from helpers import (
 
 from engine import attention
 from engine.graphs import WORKSPACE
-from engine.switches import COMPILING, CUDA_GRAPHS, ON, switched_off
+from engine.switches import COMPILING, CUDA_GRAPHS, DECODE_KERNEL, ON, switched_off
 from rollout import FREE, Sampler
 from support.optimizer import Optimizer
 
@@ -62,7 +64,7 @@ def test_graphs_match_eager_decoding_also_after_an_update(tiny, family, monkeypa
     for _ in range(2):
         replayed = sampler.sample(prompts_for(policy), 10, [1, 2], forced)
         assert len(WORKSPACE.graphs) > 2
-        with switched_off(CUDA_GRAPHS, COMPILING):
+        with switched_off(CUDA_GRAPHS, COMPILING, DECODE_KERNEL):
             eager = sampler.sample(prompts_for(policy), 10, [1, 2], forced)
         history.append(replayed.logprobs[replayed.forced])
         assert (history[-1] - eager.logprobs[replayed.forced]).abs().mean() < 0.02
@@ -72,7 +74,9 @@ def test_graphs_match_eager_decoding_also_after_an_update(tiny, family, monkeypa
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_bf16_error_on_long_captions_is_at_most_twice_the_plain_computations(tiny, family):
+def test_bf16_error_on_long_captions_is_at_most_twice_the_plain_computations(tiny, family, monkeypatch):
+    spare = cycle([0, 2**50])  # every other layer is recomputed
+    monkeypatch.setattr("support.hardware.spare_gpu_bytes", lambda: next(spare))
     policy = load(tiny(family), precision="bf16")
     unfreeze(policy, freeze_vision=False, checkpointing=True)
     tokens, mask = random_captions(policy, [[300, 90, 512], [140, 250, 3]])

@@ -29,7 +29,7 @@ def with_template(tiny, tmp_path):
 @pytest.mark.parametrize(("family", "template"), [("qwen3", "qwen3"), ("qwen3_5", "qwen3_5_think")])
 def test_a_scorers_letter_is_read_after_its_thinking_has_closed(with_template, family, template):
     scorer = Scorer(load(with_template(family, template), "scorer"))
-    _, branches = scorer.fork("A car.", [Question(text, ("a", "b"), 0) for text in ("Which?", "What?")])
+    [(_, branches)] = scorer.forks([("A car.", [Question(text, ("a", "b"), 0) for text in ("Which?", "What?")])])
     assert [scorer.model.prompter.tokenizer.decode(branch)[-len(CLOSED) :] for branch in branches] == [CLOSED] * 2
 
 

@@ -38,6 +38,20 @@ def test_any_number_of_ranks_gives_the_same_gradient_and_holds_the_same_weights(
             assert parts[-1]["metrics"][name] == pytest.approx(alone["metrics"][name], rel=1e-3)
 
 
+def test_the_wait_for_a_slow_rank_is_a_phase_of_its_own(flags, tmp_path):
+    (tmp_path / "slow.py").write_text(
+        "import os, time\n"
+        "def reward(examples, captions):\n"
+        "    time.sleep(4 * int(os.environ['RANK']))\n"
+        "    return [[len(text) for text in group] for group in captions]\n"
+    )
+    finished = run("train_grpo.py", *flags(ranks=2, steps=1, reward=f"{tmp_path}/slow.py:reward"))
+    assert finished.returncode == 0, finished.stderr
+    [row] = read_rows(tmp_path / "run/metrics.jsonl")
+    assert row["seconds_wait"] > 2 > row["seconds_update"]
+    assert row["seconds"] == pytest.approx(sum(row[name] for name in row if name.startswith("seconds_")), abs=0.01)
+
+
 def test_two_nodes_continue_one_processs_run_and_one_process_continues_theirs(flags, tmp_path, held_out):
     options = {
         "images_per_step": 3,
