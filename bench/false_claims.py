@@ -58,7 +58,7 @@ def false_claims(caption: str, scene: Scene) -> Iterator[str]:
     text = re.sub(r"\bno (?:other|additional)[^.]*", "", text)
     ink = "white" if scene.background == "black" else "black"
     colours = set(scene.colours.items())
-    true_values = {  # by pattern, what its groups may hold
+    true_values: dict[str, set] = {  # by pattern, what its groups may hold
         rf"\b({SHAPE})s?\b": {(shape,) for shape in scene.colours},
         rf"\b({COLOUR})\b": {(colour,) for colour in (*scene.colours.values(), scene.background, ink)},
         rf"\b({COLOUR}) ({SHAPE})\b": {(colour, shape) for shape, colour in colours},

@@ -48,4 +48,4 @@ def side_by_side(parts: Sequence[Tensor]) -> Tensor | None:
 
 def follows(first: Tensor, second: Tensor) -> bool:
     share_storage = first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
-    return share_storage and second.storage_offset() == first.storage_offset() + first.numel()
+    return share_storage and bool(second.storage_offset() == first.storage_offset() + first.numel())

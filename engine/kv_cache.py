@@ -53,7 +53,7 @@ class LayerCache(NamedTuple):
     by_row: Tensor  # [R * K, Q] the way back
     mask: Tensor  # [R * K, 1, P + T] 0 or -inf
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """Attention for one new token per row. query: [R, K * Q, D]; key and value: [R, K, D]."""
         dtype = self.captions.dtype
         new_entry = torch.cat([key, value]).view(2, -1, 1, key.shape[2])
@@ -198,5 +198,5 @@ class KVCache:
         layers: list[Attend] = []
         in_use = self.caption_states[:, :, :rows, :, :span]
         for prompts, captions in zip(self.prompt_states.flatten(2, 3), in_use.flatten(2, 3)):
-            layers.append(LayerCache(prompts, captions, self.step, by_prompt, by_row, mask))
+            layers.append(LayerCache(prompts, captions, self.step, by_prompt, by_row, mask).attend)
         return tokens, positions, layers
