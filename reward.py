@@ -8,6 +8,7 @@ their rewards differ only by caption; and the scorer's answer is its likeliest o
 Axes: B images, G captions per image.
 """
 
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -84,6 +85,7 @@ def question_text(question: Question, for_chat: bool = True) -> str:
 # The scorer
 
 Reading = tuple[str, tuple[Question, ...]]  # a caption, and the questions to answer from it
+Beliefs = list[list[float]]  # for each of those questions, the probability of each option
 
 
 class Scorer:
@@ -97,14 +99,16 @@ class Scorer:
 
     def choose(self, readings: Sequence[Reading]) -> list[list[int]]:
         """For each reading, the option chosen for each of its questions."""
+        return [likeliest(beliefs) for beliefs in self.read(readings)]
+
+    def read(self, readings: Sequence[Reading]) -> list[Beliefs]:
         self.cut = set()
         distinct = [(caption, asked) for caption, asked in dict.fromkeys(readings) if asked]  # repeats are read once
-        forks = self.forks(distinct)
         questions = list(chain(*(asked for _, asked in distinct)))
-        choices = iter(likeliest_options(self.model, forks, questions))
+        beliefs = iter(option_probabilities(self.model, self.forks(distinct), questions))
         by_reading = {}
         for caption, asked in distinct:
-            by_reading[caption, asked] = [next(choices) for _ in asked]
+            by_reading[caption, asked] = [next(beliefs) for _ in asked]
         return [by_reading.get(reading, []) for reading in readings]
 
     def forks(self, readings: Sequence[Reading], reply_tokens: int = 0) -> list[Fork]:
@@ -125,14 +129,27 @@ class Scorer:
         return [f"Caption: {caption}\n\n{question_text(question, for_chat)}" for question in questions]
 
 
-def likeliest_options(model: Model, forks: Sequence[Fork], questions: Sequence[Question]) -> list[int]:
-    """The option whose letter the model would write next, for each branch and its question."""
+def option_probabilities(model: Model, forks: Sequence[Fork], questions: Sequence[Question]) -> Beliefs:
+    """For each branch and its question: how likely the model is to write each option's letter next."""
     most_options = max((len(question.options) for question in questions), default=1)
     logits = model.label_logits(forks, LETTERS[:most_options])  # [questions, letters]
-    return [int(row[: len(question.options)].argmax()) for row, question in zip(logits, questions)]
+    return [row[: len(question.options)].softmax(0).tolist() for row, question in zip(logits, questions)]
 
 
-# Questions pay for coverage alone. These two pay for a caption that is true and that ends.
+def likeliest(beliefs: Beliefs) -> list[int]:
+    return [probabilities.index(max(probabilities)) for probabilities in beliefs]
+
+
+# Our recipe, in configs/faithful.yaml. Questions pay for coverage alone, so it also pays for a caption that is true and
+# that ends. It does so only as far as the caption answers the questions, or the way to be true would be to say little:
+#
+#     belief + 0.5*supported*belief^4 + 0.3*finished*belief^4
+
+
+def belief_reward(questions: Sequence[Question], beliefs: Beliefs) -> float:
+    """`mcq` without the luck of a guess: the mean probability that the scorer gives to the right option."""
+    right = [probabilities[question.answer] for question, probabilities in zip(questions, beliefs)]
+    return sum(right) / len(right)
 
 
 def supported_reward(claims: Sequence[Claim]) -> float:
@@ -194,45 +211,51 @@ class Scores:
 
 
 class Reward:
-    """The weighted sum that the `reward` setting spells, such as "mcq + 0.2*length". CapRL's is "mcq" alone."""
+    """The sum that the `reward` setting spells, such as "mcq + 0.2*length". CapRL's is "mcq" alone."""
 
     def __init__(self, settings: RewardSettings, scorer: Scorer | None, judge: Model | None, train: Sequence[Example]):
         self.settings = settings
-        self.weights = settings.reward_weights  # such as {"mcq": 1, "length": 0.2}
+        self.weights = reward_spec.parse_reward(settings.reward)  # by product: {("mcq",): 1, ("length",): 0.2}
         self.scorer = scorer if settings.needs_questions else None
         self.judge = judge
-        if "cider" in self.weights:
+        if "cider" in settings.reward_terms:
             self.cider = Cider([example.captions for example in train], count_end=True)
 
     def __call__(self, examples: Sequence[Example], captions: list[list[Caption]]) -> Scores:
         if not examples:  # a rank may have no image in a step
             return Scores(torch.zeros(0, 1, dtype=torch.float64))
         scores = Scores(torch.zeros(len(captions), len(captions[0]), dtype=torch.float64))
+        beliefs = []
         if self.scorer:
             readings = [(caption, example.multiple_choice) for example, caption in pairs(examples, captions)]
-            scores.choices = self.scorer.choose(readings)
+            beliefs = self.scorer.read(readings)
+            scores.choices = [likeliest(one) for one in beliefs]
             scores.cut = self.scorer.cut
-        for name, weight in self.weights.items():
-            values = self.term(name, examples, captions, scores.choices)
+        for name in reward_spec.terms_of(self.weights):
+            values = self.term(name, examples, captions, beliefs)
             scores.terms[name] = torch.as_tensor(values, dtype=torch.float64).view_as(scores.total)
             reward_spec.require_finite(name, scores.terms[name], examples)
-            scores.total += weight * scores.terms[name]
+        for product, weight in self.weights.items():
+            scores.total += weight * math.prod(scores.terms[name] for name in product)
         return scores
 
     def term(
-        self, name: str, examples: Sequence[Example], captions: list[list[Caption]], choices: list[list[int]]
+        self, name: str, examples: Sequence[Example], captions: list[list[Caption]], beliefs: list[Beliefs]
     ) -> list[float]:
         """One number for each of the B * G captions."""
         settings, rows = self.settings, pairs(examples, captions)
+        asked = [example.multiple_choice for example, _ in rows]
         match name:
             case "mcq":
-                return [mcq_reward(example.multiple_choice, chosen) for (example, _), chosen in zip(rows, choices)]
+                return [mcq_reward(questions, likeliest(one)) for questions, one in zip(asked, beliefs)]
+            case "belief":
+                return [belief_reward(questions, one) for questions, one in zip(asked, beliefs)]
             case "supported" if self.judge:
                 return [supported_reward(claims) for claims in check_claims(self.judge, examples, captions)]
             case "finished":
                 return [finished_reward(caption) for _, caption in rows]
             case "wrong":
-                return [wrong_reward(example.multiple_choice, chosen) for (example, _), chosen in zip(rows, choices)]
+                return [wrong_reward(questions, likeliest(one)) for questions, one in zip(asked, beliefs)]
             case "length":
                 return [length_reward(caption, settings.length_free, settings.length_limit) for _, caption in rows]
             case "judge" if self.judge:

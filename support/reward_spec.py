@@ -1,12 +1,14 @@
-"""The `reward` setting: a weighted sum of built-in rewards and users' own functions."""
+"""The `reward` setting: a weighted sum of products of built-in rewards and users' own functions."""
 
 import functools
 import re
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +22,16 @@ from support.scoring.text_metrics import COCO_METRICS, coco_scorer
 from support.settings import CommonSettings, setting
 
 JUDGE_PROMPT = "Caption: {caption}\nHow accurate and complete is this caption of the image? Give a score from 1 to 5."
-BUILT_IN = ("mcq", "supported", "finished", "wrong", "length", "judge", "cider", *COCO_METRICS, "bcmr", "none")
+BUILT_IN = ("mcq", "belief", "supported", "finished", "wrong", "length", "judge", "cider", *COCO_METRICS)
 BCMR = {"bleu1": 0.5, "bleu2": 0.5, "bleu3": 1, "bleu4": 1, "cider": 1, "meteor": 5, "rouge": 2}
 SHORTHANDS: dict[str, dict[str, float]] = {"bcmr": BCMR, "none": {}}
-TERM = re.compile(
-    r"\s*(?P<sign>[+-]|^)\s*(?:(?P<weight>\d*\.?\d+(?:e-?\d+)?)\s*\*\s*)?"
-    r"(?P<name>\w+(?=\s*(?:\+|$|-\s*[\d.e-]+\s*\*)|\s+-)|.+?\.py:\w+)"
+WEIGHT = re.compile(r"\s*(?P<sign>[+-]|^)\s*(?:(?P<weight>\d*\.?\d+(?:e-?\d+)?)\s*\*)?")
+FACTOR = re.compile(
+    r"\s*(?P<name>\w+(?=\s*(?:[+*^]|$|-\s*[\d.e-]+\s*\*)|\s+-)|.+?\.py:\w+)"
+    r"(?:\s*(?:\^|\*\*)\s*(?P<power>[1-9]\d?))?(?P<times>\s*\*)?"
 )
+
+Product = tuple[str, ...]  # the terms that are multiplied
 
 
 @dataclass(kw_only=True)
@@ -44,44 +49,64 @@ class RewardSettings(CommonSettings):
     judge_prompt: str = setting(JUDGE_PROMPT, "asks the judge for a score from 1 to 5; holds {caption}")
 
     @property
-    def reward_weights(self) -> dict[str, float]:
-        return parse_reward(self.reward)
+    def reward_terms(self) -> set[str]:
+        return set(chain(*parse_reward(self.reward)))
 
     @property
     def needs_questions(self) -> bool:
-        return bool(self.reward_weights.keys() & {"mcq", "wrong"})
+        return bool(self.reward_terms & {"mcq", "belief", "wrong"})
 
     @property
     def needs_references(self) -> bool:
-        return bool(self.reward_weights.keys() & {"cider", *COCO_METRICS})
+        return bool(self.reward_terms & {"cider", *COCO_METRICS})
 
     @property
     def reward_files(self) -> list[Path]:
-        return [file_of(name) for name in self.reward_weights if name not in BUILT_IN]
+        return [file_of(name) for name in terms_of(parse_reward(self.reward)) if name not in BUILT_IN]
 
 
-def parse_reward(spec: str) -> dict[str, float]:
-    """`mcq + 0.2*length - 0.5*my_file.py:my_function` as weights by name. It finds faults before any model loads."""
-    weights: dict[str, float] = {}
+def terms_of(products: Iterable[Product]) -> list[str]:
+    """Each once, in the order in which they are written."""
+    return list(dict.fromkeys(chain(*products)))
+
+
+def parse_reward(spec: str) -> dict[Product, float]:
+    """`mcq - 0.5*length*mcq^2` as {("mcq",): 1, ("length", "mcq", "mcq"): -0.5}. It finds faults before models load."""
+    weights: dict[Product, float] = defaultdict(float)
     spec = spec.strip()
     position = 0
     while position < len(spec) or not position:
-        term = TERM.match(spec, position)
-        if not term or not (term["name"] in BUILT_IN or ".py:" in term["name"]):
-            raise UserError(
-                f"setting reward: cannot read '{spec[position:].strip()}'. Write a sum such as 'mcq + 0.2*length', "
-                f"of {', '.join(BUILT_IN)} or my_file.py:my_function"
-            )
-        position = term.end()
-        scale = float(term["sign"] + (term["weight"] or "1"))
-        for name, weight in SHORTHANDS.get(term["name"], {term["name"]: 1}).items():
-            weights[name] = weights.get(name, 0) + scale * weight
-    for name in weights:
+        scale, product, position = read_product(spec, position)
+        if product[0] in SHORTHANDS:
+            for name, weight in SHORTHANDS[product[0]].items():
+                weights[(name,)] += scale * weight
+        else:
+            weights[product] += scale
+    for name in terms_of(weights):
         if name in COCO_METRICS:
             coco_scorer(name)
         elif name not in BUILT_IN:
             user_function(name)
-    return weights
+    return dict(weights)
+
+
+def read_product(spec: str, start: int) -> tuple[float, Product, int]:
+    """Its signed weight, its terms, and where it ends."""
+    weight = WEIGHT.match(spec, start)
+    factor = weight and FACTOR.match(spec, weight.end())
+    names: list[str] = []
+    while weight and factor:
+        names += [factor["name"]] * int(factor["power"] or 1)
+        if factor["times"]:
+            factor = FACTOR.match(spec, factor.end())
+        elif all(name in BUILT_IN or ".py:" in name for name in names) or (len(names) == 1 and names[0] in SHORTHANDS):
+            return float(weight["sign"] + (weight["weight"] or "1")), tuple(names), factor.end()
+        else:
+            break
+    raise UserError(
+        f"setting reward: cannot read '{spec[start:].strip()}'. Write a sum such as 'mcq + 0.2*length*mcq^2', "
+        f"of {', '.join([*BUILT_IN, *SHORTHANDS])} or my_file.py:my_function"
+    )
 
 
 def require_finite(name: str, values: Tensor, examples: Sequence[Example]) -> None:

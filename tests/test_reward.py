@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import torch
 import transformers
-from helpers import IMAGES, load, relative_error, tower
+from helpers import IMAGES, load, relative_error, settings_from, tower
 from tokenizers import Tokenizer, models
 
 import reward
@@ -17,6 +17,7 @@ from support.errors import UserError
 from support.reward_spec import RewardSettings, parse_reward
 from support.scoring import cider, text_metrics
 from support.scoring.answers import write_replies
+from support.scoring.claims import Claim
 from support.scoring.scorer_checks import reading_fault, require_legible
 
 QUESTIONS = (
@@ -50,6 +51,13 @@ class Oracle:
                 for q in asked
             ]
             for text, asked in readings
+        ]
+
+    def read(self, readings):
+        """It is sure of its choice."""
+        return [
+            [[float(option == choice) for option in range(len(q.options))] for q, choice in zip(asked, choices)]
+            for (_, asked), choices in zip(readings, self.choose(readings))
         ]
 
 
@@ -178,12 +186,35 @@ def test_a_weighted_sum_with_right_not_covered_and_wrong():
     assert scores.total[0].tolist() == pytest.approx([1.2, 1 / 3 + 0.1 - 0.5 / 3, 0])
 
 
+def test_belief_is_the_mean_probability_of_the_right_option_among_its_questions_options(tiny):
+    scorer = Scorer(load(tiny("qwen2"), "scorer"))
+    logits = scorer.model.label_logits(scorer.forks([("A red car.", QUESTIONS)]), "ABCDE")
+    right = [logits[0, :3].softmax(0)[0], logits[1, :2].softmax(0)[1], logits[2].softmax(0)[4]]
+    scores = reward_for("belief", scorer)([EXAMPLE], [[caption("A red car.")]])
+    assert float(scores.total) == pytest.approx(float(sum(right)) / 3)
+
+
+@pytest.mark.parametrize("config", ["demo", "faithful"])
+def test_in_our_recipe_saying_little_does_not_pay(config, monkeypatch, tmp_path):
+    settings = settings_from([f"--config={config}", "--train_data=x", f"--out={tmp_path}"])
+    support = {"An image.": 1, "red DOG e": 1, "red DOG e and a horse": 0, "red DOG and": 0}
+    monkeypatch.setattr("reward.check_claims", lambda *_: [[Claim(text, value)] for text, value in support.items()])
+    captions = [caption(text, finished=not text.endswith("and")) for text in support]
+    example = draw_questions(EXAMPLE, 0, 0, cannot_answer=True)
+    vague, full, invented, false_and_cut_off = Reward(settings, Oracle(), object(), [])([example], [captions]).total[0]
+    assert [vague, false_and_cut_off, invented, full] == pytest.approx([0, 2 / 3, 1.3, 1.8])
+
+
 def test_the_reward_setting_as_people_write_it(tmp_path):
     (file := tmp_path / "my rewards-v2.py").write_text("def mine(examples, captions): ...")
-    assert parse_reward("mcq+.2*length-1e-1 * wrong") == {"mcq": 1, "length": 0.2, "wrong": -0.1}
-    assert parse_reward(f"mcq - wrong + 2*{file}:mine") == {"mcq": 1, "wrong": -1, f"{file}:mine": 2}
+    assert parse_reward("mcq+.2*length-1e-1 * wrong") == {("mcq",): 1, ("length",): 0.2, ("wrong",): -0.1}
+    assert parse_reward(f"mcq - wrong + 2*{file}:mine") == {("mcq",): 1, ("wrong",): -1, (f"{file}:mine",): 2}
+    for spec in (f"-2*{file}:mine*mcq^2", f"- 2 * {file}:mine * mcq ** 2", f"-2*{file}:mine^1*mcq*mcq"):
+        assert parse_reward(spec) == {(f"{file}:mine", "mcq", "mcq"): -2}
+    assert parse_reward("mcq^2-0.5*wrong") == {("mcq", "mcq"): 1, ("wrong",): -0.5}
     assert parse_reward("none") == {}
-    for spec in ("", "mqc", "mcq +", "mcq length", "missing.py:f", f"{file}:absent"):
+    bad_products = "mcq*", "mcq*0.2", "mcq^0", "mcq^0.5", "mcq^", "mcq*(length)", "mcq*bcmr", "none^2", "mcq*mqc"
+    for spec in ("", "mqc", "mcq +", "mcq length", "missing.py:f", f"{file}:absent", *bad_products):
         with pytest.raises(UserError, match="setting reward"):
             parse_reward(spec)
 

@@ -9,6 +9,7 @@ import torch
 from helpers import ROOT, read_rows, settings_from, take_step, train, trainer_from, write_data, write_rows
 
 import train_grpo
+from data import Example
 from rollout import Caption
 from support.errors import UserError
 from support.training.examples import load_data
@@ -161,7 +162,7 @@ def test_the_two_example_rewards_act_with_every_config(config, tmp_path):
     settings = settings_from([*arguments, "mcq + 0.2*length"])
     short, long = Caption(), Caption()
     short.tokens, long.tokens = 5, 20
-    terms = train_grpo.Reward(settings, None, None, []).term("length", [None], [[short, long]], [])
+    terms = train_grpo.Reward(settings, None, None, []).term("length", [Example("1", "")], [[short, long]], [])
     assert terms[0] > terms[1]
     assert settings_from([*arguments, "mcq - 0.5*wrong"]).cannot_answer
 

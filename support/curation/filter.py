@@ -9,7 +9,7 @@ from PIL.Image import Image
 
 from data import Example, Question
 from model import Model
-from reward import likeliest_options, question_text
+from reward import likeliest, option_probabilities, question_text
 from support import ranks
 from support.batching import chunks, derive_seed
 from support.curation.stage import Dropped, Outcome, StageSettings, by_id, in_batches, load_vlm
@@ -115,7 +115,7 @@ def accuracies(
         texts = [question_text(order) for order in orders]
         forks.append(vlm.prompter.fork(image, texts, "Answer:"))
         questions += orders
-    choices = iter(likeliest_options(vlm, forks, questions))
+    choices = iter(likeliest(option_probabilities(vlm, forks, questions)))
 
     shares = []
     for orders in asked:

@@ -21,7 +21,7 @@ class Evaluator:
         self.sampler = trainer.sampler
         self.instruction = trainer.settings.instruction
         self.scorer = load_eval_scorer(trainer)
-        self.judge = trainer.judge if "supported" in trainer.settings.reward_weights else None
+        self.judge = trainer.judge if "supported" in trainer.settings.reward_terms else None
         scorers = [scorer.model for scorer in (trainer.scorer, self.scorer) if scorer]
         preflight.say_what_is_on(trainer.policy, *scorers, trainer.judge)  # every model has loaded by now
 

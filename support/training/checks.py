@@ -24,13 +24,13 @@ def begun_with(settings: "Settings") -> validity.Identity:
 def implied_defaults(settings: "Settings") -> dict[str, Any]:
     """Those with which each term of the reward acts. A run that has begun keeps its own."""
     implied = {"length_free": 0, "length_limit": settings.max_new_tokens}
-    implied["cannot_answer"] = "wrong" in settings.reward_weights
+    implied["cannot_answer"] = "wrong" in settings.reward_terms
     earlier = begun_with(settings)
     return {name: earlier.get(name, value) for name, value in implied.items()}
 
 
 def check_settings(settings: "Settings") -> None:
-    terms = settings.reward_weights
+    terms = settings.reward_terms
     if settings.needs_questions and not settings.scorer:
         raise UserError(f"setting scorer is empty, but the reward '{settings.reward}' needs one")
     if settings.hold_out and settings.eval_data:

@@ -25,7 +25,7 @@ def model_names(settings: "Settings", held_out: Sequence[Example]) -> dict[str, 
         names["scorer"] = settings.scorer
     if settings.eval_scorer:
         names["eval_scorer"] = settings.eval_scorer
-    if settings.reward_weights.keys() & {"judge", "supported"}:
+    if settings.reward_terms & {"judge", "supported"}:
         names["judge"] = settings.judge or settings.policy
     return names
 
@@ -58,7 +58,7 @@ def load_judge(settings: "Settings", policy: Model, reference: Model | None) -> 
         return None
     is_untrained_policy = name == settings.policy
     judge = (reference or frozen_copy(policy)) if is_untrained_policy else Model(name, "judge", settings)
-    if "supported" in settings.reward_weights and settings.check_scorer:
+    if "supported" in settings.reward_terms and settings.check_scorer:
         fault = claims.judging_fault(judge)
         if fault:
             raise UserError(f"setting judge: {fault}, so `supported` would be noise. Use a stronger one")

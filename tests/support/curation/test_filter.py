@@ -27,9 +27,10 @@ def test_the_filter_keeps_what_needs_the_image_and_resumes(stage, tiny, tmp_path
         if len(calls) == 3:
             raise KeyboardInterrupt
         knows = ("seen", "known") if "pixel_values" in forks[0][0].inputs else ("known",)
-        return [question.answer if question.text.startswith(knows) else 0 for question in questions]
+        choices = [question.answer if question.text.startswith(knows) else 0 for question in questions]
+        return [[float(option == choice) for option in range(4)] for choice in choices]
 
-    monkeypatch.setattr("support.curation.filter.likeliest_options", answer)
+    monkeypatch.setattr("support.curation.filter.option_probabilities", answer)
     monkeypatch.setattr("support.curation.stage.IMAGES_PER_BATCH", 1)
     arguments = "filter", write_rows(data, rows), "--model", tiny("idefics3")
     with pytest.raises(KeyboardInterrupt):
