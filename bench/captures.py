@@ -15,7 +15,7 @@ import torch
 
 from engine import kv_cache
 from engine.graphs import WORKSPACE
-from engine.switches import CUDA_GRAPHS, ON
+from engine.switches import CUDA_GRAPHS, DECODE_KERNEL, ON
 from support.batching import blocks, chunks
 from support.settings import parse_settings
 from train_grpo import Settings
@@ -45,7 +45,7 @@ def decode(images: int, group_size: int, settings: Settings, rng: np.random.Gene
 def main() -> None:
     settings = parse_settings(Settings, None, ["--config=caprl", "--train_data=unused"])
     rng = np.random.default_rng(0)
-    ON[CUDA_GRAPHS] = True
+    ON[CUDA_GRAPHS] = ON[DECODE_KERNEL] = True
     graph = SimpleNamespace(replay=lambda: None)
     with (
         patch.multiple(kv_cache, ROW_BUCKET=16, TOKEN_BUCKET=256, DROP_EVERY=16),

@@ -40,17 +40,24 @@ def start_engine(model: "Model", plain: "PlainPath") -> Engine | None:
         ranks.say(f"{slower}: the engine {fault}.")
         return None
 
-    def try_compiling() -> None:
-        compiling.tolerate_failures(False)
-        trials.compiled_gradient(model.hf)
-        trial.repeat_on(engine)
-        compiling.tolerate_failures(True)
-
     with switched_off(CUDA_GRAPHS):
-        prove(COMPILING, try_compiling)
+        prove_compiling(lambda: trial.repeat_on(engine))
     prove(CUDA_GRAPHS, lambda: trial.decode_twice_on(engine))
     WORKSPACE.clear()  # the optimizer will move the weights that these graphs read
     return engine
+
+
+def start_training(engine: Engine) -> None:
+    """Every rank calls this, once it is known which weights train."""
+    prove_compiling(lambda: trials.compiled_gradient(engine))
+    engine.encode_images.remember_from_now_on()
+
+
+def prove_compiling(check: Callable[[], None]) -> None:
+    if ON[COMPILING]:
+        compiling.tolerate_failures(False)
+        prove(COMPILING, check)
+        compiling.tolerate_failures(True)
 
 
 def prove(mechanism: str, check: Callable[[], None]) -> None:

@@ -8,11 +8,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.nn.functional as F
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from engine import attention, layers
+from engine import attention, layers, towers
 from engine.kv_cache import KVCache
 from engine.shared import Engine
 from engine.switches import COMPILING, DECODE_KERNEL, switched_off
@@ -58,12 +57,25 @@ def require_same_function(ours: Callable, right: Callable, shapes: Sequence[tupl
         require_close(gradient, right_gradient, KERNEL_LIMIT, "a gradient")
 
 
-def compiled_gradient(hf: Any) -> None:
-    def eager(gate: Tensor, up: Tensor) -> Tensor:
-        with switched_off(COMPILING):
-            return layers.gated(F.silu, gate, up)
+@torch.enable_grad()
+def compiled_gradient(engine: Engine) -> None:
+    """Both halves of a decoder layer, with attention left out: it would magnify their rounding."""
+    layer = engine.decoder.layers[-1]
+    generator = torch.Generator().manual_seed(0)
+    width = layer.input_layernorm.weight.numel()
+    hidden, direction = torch.randn(2, 33, width, generator=generator).to(engine.device, engine.hf.dtype)
+    rotation = engine.rotation(hidden, torch.arange(33, device=engine.device)[None])
+    inputs = [hidden.requires_grad_(), *(weight for weight in layer.parameters() if weight.requires_grad)]
 
-    require_same_function(lambda gate, up: layers.gated(F.silu, gate, up), eager, [(33, 256)] * 2, hf)
+    def gradients() -> tuple[Tensor, Tensor]:
+        output = layers.decoder_layer(layer, hidden, rotation, lambda q, k, v, _: q + (k + v).sum(1, keepdim=True))
+        of_input, *of_weights = torch.autograd.grad((output * direction).sum(), inputs)
+        return of_input, torch.cat([part.flatten() for part in of_weights])
+
+    ours = gradients()
+    with switched_off(COMPILING):
+        for gradient, right_gradient in zip(ours, gradients()):
+            require_close(gradient, right_gradient, 2 * KERNEL_LIMIT, "a gradient")  # both sides are rounded
 
 
 def flash_attention(hf: Any) -> None:
@@ -136,17 +148,17 @@ class Trial:
             self.fork = Fork(prompter.prefix(drawn_image(), "Describe this image."), captions)
         else:
             self.fork = prompter.fork(None, [f"Is this a caption? {caption}" for caption in CAPTIONS])
-        self.right = self.logits(plain, self.fork)
+        self.right = self.logits(plain, [self.fork])
         self.limit = LEAST_LIMIT
         if self.hf.dtype != torch.float32:
             self.limit = max(LEAST_LIMIT, NOISE_FACTOR * self.rounding_noise(plain))
 
-    def logits(self, path: "PlainPath | Engine", fork: Fork) -> Tensor:
+    def logits(self, path: "PlainPath | Engine", forks: list[Fork]) -> Tensor:
         """[N, V]"""
         if self.hf.config.is_encoder_decoder:
             vocabulary = torch.arange(self.hf.config.vocab_size, device=self.hf.device)
-            return centred(path.next_token_logits([fork], vocabulary))
-        outputs = path.forward([fork])
+            return centred(path.next_token_logits(forks, vocabulary))
+        outputs = path.forward(forks)
         return centred(self.hf.lm_head(outputs) if isinstance(path, Engine) else outputs)
 
     def rounding_noise(self, plain: "PlainPath") -> float:
@@ -157,13 +169,19 @@ class Trial:
             inputs["pixel_values"] = inputs["pixel_values"] * nudge
         reader = self.hf.get_encoder() if self.hf.config.is_encoder_decoder else self.hf
         with reader.get_input_embeddings().register_forward_hook(lambda _, __, embeddings: embeddings * nudge):
-            nudged = self.logits(plain, Fork(Prefix(inputs), self.fork.branches[:1]))
+            nudged = self.logits(plain, [Fork(Prefix(inputs), self.fork.branches[:1])])
         return relative_error(nudged, self.right[: len(nudged)])
 
     @torch.no_grad()
     def repeat_on(self, engine: Engine) -> None:
         self.fork.prefix.computed.clear()  # so that the tower runs again
-        require_close(self.logits(engine, self.fork), self.right, self.limit, "Hugging Face's logits")
+        forks, inputs = [self.fork], self.fork.prefix.inputs
+        if (
+            self.decodes and towers.IMAGES_PER_CALL > 1
+        ):  # another image in the tower's call must change nothing
+            forks.insert(0, Fork(Prefix(inputs | {"pixel_values": -inputs["pixel_values"]}), [[]]))
+        ours = self.logits(engine, forks)[-len(self.right) :]
+        require_close(ours, self.right, self.limit, "Hugging Face's logits")
         if self.decodes:
             self.decode_on(engine, order=[0, 1])
 

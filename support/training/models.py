@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from data import Example
 from engine.shared import Engine
+from engine.startup import start_training
 from model import Model, PlainPath
 from reward import Scorer
 from support import loading, lora, ranks, sizes
@@ -76,7 +77,7 @@ def unfreeze(policy: Model, settings: "Settings") -> None:
         shape = sizes.shape_of(policy.name, "policy", settings.precision)
         checkpoint_layers(policy.hf, reserve=sizes.activation_bytes(shape, settings, ranks.count()))
     if policy.engine:
-        policy.engine.encode_images.remember_from_now_on()
+        start_training(policy.engine)
 
 
 def frozen_copy(policy: Model) -> Model:

@@ -94,7 +94,10 @@ def test_bf16_error_on_long_captions_is_at_most_twice_the_plain_computations(tin
 
 @pytest.mark.parametrize("family", [*FAMILIES, "qwen2", "t5"])
 def test_the_start_up_check_finds_nothing_to_turn_off(tiny, family, device):
-    assert load(tiny(family), "policy" if family in FAMILIES else "scorer", precision="bf16").engine
+    model = load(tiny(family), "policy" if family in FAMILIES else "scorer", precision="bf16")
+    if family in FAMILIES:
+        unfreeze(model)
+    assert model.engine
     assert set(ON.values()) == {device.type == "cuda"}
 
 

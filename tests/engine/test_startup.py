@@ -19,6 +19,7 @@ def as_on_a_gpu(monkeypatch):
     monkeypatch.setitem(ON, FLASH_ATTENTION, True)
     monkeypatch.setattr(attention, "has_flash_kernel", lambda *_: ON[FLASH_ATTENTION])  # in fp32 too
     monkeypatch.setattr(attention, "flash_kernel", lambda: documented_flash_kernel)
+    monkeypatch.setattr("engine.towers.IMAGES_PER_CALL", 64)
     monkeypatch.setitem(ON, COMPILING, True)
     monkeypatch.setattr(compiling, "compiled", lambda function: function)
 
@@ -33,6 +34,17 @@ def compiler_that_raises(monkeypatch):
 def compiler_that_is_wrong(monkeypatch):
     def compiled(function):
         return (lambda *arguments: function(*arguments) * 1.1) if function.__name__ == "rotate" else function
+
+    monkeypatch.setattr(compiling, "compiled", compiled)
+
+
+def compiler_that_is_wrong_in_backward(monkeypatch):
+    def compiled(function):
+        def half_detached(*arguments):
+            output = function(*arguments)
+            return (output + output.detach()) / 2
+
+        return half_detached if function.__name__ == "after_attention" else function
 
     monkeypatch.setattr(compiling, "compiled", compiled)
 
@@ -53,6 +65,7 @@ def graph_that_replays_stale_data(monkeypatch):
     [
         (compiler_that_raises, COMPILING),
         (compiler_that_is_wrong, COMPILING),
+        (compiler_that_is_wrong_in_backward, COMPILING),
         (kernel_that_is_wrong_in_backward, FLASH_ATTENTION),
         (graph_that_replays_stale_data, CUDA_GRAPHS),
     ],
@@ -65,6 +78,16 @@ def test_a_faulty_mechanism_alone_is_turned_off(flags, as_on_a_gpu, monkeypatch,
     assert capsys.readouterr().out.count(f"Going on without {mechanism}") == 1
     assert relative_error(step_gradient(trainer), step_gradient(trainer_from(flags(sampler="generate")))) < 1e-4
     assert len(read_rows(train(flags()) / "metrics.jsonl")) == 2
+
+
+def test_a_tower_whose_images_see_each_other_takes_the_plain_path(tiny, as_on_a_gpu, monkeypatch, capsys):
+    windows = attention.Windows
+    monkeypatch.setitem(ON, FLASH_ATTENTION, False)
+    monkeypatch.setattr(
+        attention, "Windows", lambda lengths, device: windows([sum(lengths)] if len(lengths) == 2 else lengths, device)
+    )
+    assert not load(tiny("qwen3_vl")).engine
+    assert "the engine got Hugging Face's logits wrong" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
