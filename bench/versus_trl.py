@@ -1,6 +1,6 @@
 """Seconds per step and peak memory, ours and TRL's, in alternating processes.
 
-    python -m bench.versus_trl demo     the demo's step, on the real models
+    python -m bench.versus_trl demo     the demo's step with CapRL's reward, on the real models
     python -m bench.versus_trl paper    one GPU's share of the paper's step, on random weights of the true shapes
     python -m bench.versus_trl tiny     the same code path in a minute, to check the benchmark itself
 
@@ -160,7 +160,7 @@ def main() -> None:
         return worker(args, extra)
 
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["--config=demo", "--check_scorer=false"]
+        flags = ["--config=demo", "--reward=mcq", "--lr=2e-5", "--check_scorer=false"]
         if args.workload != "demo":
             sizes = workloads.PAPER if args.workload == "paper" else (2, 64, 12)
             flags = workloads.random_workload(Path(folder), args.workload == "paper", *sizes)

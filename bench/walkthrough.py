@@ -14,6 +14,7 @@ from support.training.examples import load_data
 from train_grpo import Losses, Settings, Tokens, Trainer, token_losses
 
 FLAGS = ["--config=demo", "--images_per_step=1", "--group_size=4", "--max_new_tokens=32", "--seed=15"]
+FLAGS += ["--reward=mcq", "--lr=2e-5"]
 FLAGS += ["--updates_per_rollout=2", "--kl_coef=0.01", "--loss_average=caption"]
 
 

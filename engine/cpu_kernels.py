@@ -1,4 +1,4 @@
-"""bf16 on a CPU: routes to oneDNN's quickest kernels, which PyTorch does not take by itself. None has a gradient."""
+"""On a CPU: routes to oneDNN's quickest kernels, which PyTorch does not take by itself. None has a gradient."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,8 +13,11 @@ TILES = "caprl_tiles"
 
 
 def applies_to(tensor: Tensor) -> bool:
-    on_cpu_in_bf16 = tensor.is_cpu and tensor.dtype == torch.bfloat16
-    return on_cpu_in_bf16 and not torch.is_grad_enabled() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    if not tensor.is_cpu or torch.is_grad_enabled() or not torch.backends.mkldnn.is_available():
+        return False
+    if tensor.dtype == torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return tensor.dtype == torch.float32
 
 
 class PackedLinear:
@@ -32,7 +35,7 @@ class PackedLinear:
 
 @contextmanager
 def packed_weights(model: nn.Module) -> Iterator[None]:
-    """oneDNN lays a weight out afresh for every product. Inside this, each is laid out once, when first used."""
+    """oneDNN and MKL lay a weight out afresh for every product. Inside this, each is laid out once."""
     layers = [layer for layer in model.modules() if type(layer) is nn.Linear and applies_to(layer.weight)]
     for layer in layers:
         layer.forward = PackedLinear(layer)  # type: ignore[method-assign, assignment]
@@ -58,7 +61,7 @@ def tile_attention(
     module: object, query: Tensor, key: Tensor, value: Tensor, mask: None, *, scaling: float, **_: Any
 ) -> tuple[Tensor, None]:
     """Attention within each of Idefics3's image tiles, which are never padded. All are [tiles, heads, patches, D]."""
-    if not applies_to(query):
+    if query.dtype != torch.bfloat16 or not applies_to(query):  # a CPU's own is slow only in bf16
         return F.scaled_dot_product_attention(query, key, value, scale=scaling).transpose(1, 2), None
     tiles = []
     for q, k, v in zip(query, key, value):

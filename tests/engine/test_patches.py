@@ -41,18 +41,18 @@ def test_the_tile_towers_attention_and_layout_are_ours(tiny):
     assert tower.encoder.layers[0].self_attn.config._attn_implementation == cpu_kernels.TILES
 
 
-@needs_onednn
+@pytest.mark.parametrize(("dtype", "limit"), [pytest.param(torch.bfloat16, 0.01, marks=needs_onednn), (torch.float32, 1e-5)])
 @torch.no_grad()
-def test_onednns_kernels_equal_the_plain_ones():
+def test_onednns_kernels_equal_the_plain_ones(dtype, limit):
     torch.manual_seed(0)
-    layer, inputs = torch.nn.Linear(48, 40, dtype=torch.bfloat16), torch.randn(3, 7, 48, dtype=torch.bfloat16)
+    layer, inputs = torch.nn.Linear(48, 40, dtype=dtype), torch.randn(3, 7, 48, dtype=dtype)
     plain = layer(inputs), cpu_kernels.linear_gelu(layer, inputs)
     with cpu_kernels.packed_weights(layer):
         assert isinstance(layer.forward, cpu_kernels.PackedLinear)
         packed = layer(inputs), cpu_kernels.linear_gelu(layer, inputs)
-    assert max(map(relative_error, packed, plain)) < 0.01
+    assert max(map(relative_error, packed, plain)) < limit
 
-    heads = torch.randn(3, 2, 4, 16, 8, dtype=torch.bfloat16)
+    heads = torch.randn(3, 2, 4, 16, 8, dtype=dtype)
     ours, _ = cpu_kernels.tile_attention(None, *heads, None, scaling=0.3)
     theirs = torch.nn.functional.scaled_dot_product_attention(*heads.float(), scale=0.3).transpose(1, 2)
-    assert relative_error(ours, theirs) < 0.02
+    assert relative_error(ours, theirs) < 2 * limit
