@@ -176,9 +176,7 @@ class Trial:
     def repeat_on(self, engine: Engine) -> None:
         self.fork.prefix.computed.clear()  # so that the tower runs again
         forks, inputs = [self.fork], self.fork.prefix.inputs
-        if (
-            self.decodes and towers.IMAGES_PER_CALL > 1
-        ):  # another image in the tower's call must change nothing
+        if self.decodes and towers.IMAGES_PER_CALL > 1:  # another image in the tower's call must change nothing
             forks.insert(0, Fork(Prefix(inputs | {"pixel_values": -inputs["pixel_values"]}), [[]]))
         ours = self.logits(engine, forks)[-len(self.right) :]
         require_close(ours, self.right, self.limit, "Hugging Face's logits")

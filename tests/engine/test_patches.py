@@ -41,7 +41,9 @@ def test_the_tile_towers_attention_and_layout_are_ours(tiny):
     assert tower.encoder.layers[0].self_attn.config._attn_implementation == cpu_kernels.TILES
 
 
-@pytest.mark.parametrize(("dtype", "limit"), [pytest.param(torch.bfloat16, 0.01, marks=needs_onednn), (torch.float32, 1e-5)])
+@pytest.mark.parametrize(
+    ("dtype", "limit"), [pytest.param(torch.bfloat16, 0.01, marks=needs_onednn), (torch.float32, 1e-5)]
+)
 @torch.no_grad()
 def test_onednns_kernels_equal_the_plain_ones(dtype, limit):
     torch.manual_seed(0)
