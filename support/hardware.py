@@ -38,7 +38,7 @@ def set_up() -> None:
         return
     # oneDNN would keep kernels for a thousand shapes, twice over, and packed rows have a new shape at every step.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(cache, "128")
+        os.environ.setdefault(cache, "64")
     if platform.libc_ver()[0] == "glibc":
         # glibc hands each large tensor back to the kernel, and faulting it in again costs more than the arithmetic.
         mallopt, fast_bins, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, 1, -1, -4

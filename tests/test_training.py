@@ -46,7 +46,8 @@ def fixed_rollout(trainer):
 def raw_gradient(trainer, batch, rollout, advantages):
     trainer.optimizer.step = lambda lr: 0.0
     trainer.update(batch.prompts, rollout, advantages * rollout.mask, 0.0, StepLog())
-    return torch.cat([part.flatten() for part in trainer.optimizer.gradients.values()])
+    trained = [weight for weight in trainer.policy.hf.parameters() if weight.requires_grad]
+    return torch.cat([trainer.optimizer.gradients[weight].flatten() for weight in trained])
 
 
 def move_reference(reference):

@@ -23,6 +23,7 @@ def compile_with(monkeypatch):
         monkeypatch.setitem(ON, COMPILING, True)
 
     use_small_buckets(monkeypatch)
+    monkeypatch.setattr("engine.cpu_kernels.applies_to", lambda _: False)  # a GPU has no packed weights
     monkeypatch.setitem(ON, COMPILING, False)
     monkeypatch.setitem(ON, CUDA_GRAPHS, False)
     yield switch

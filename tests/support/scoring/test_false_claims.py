@@ -1,5 +1,7 @@
 """The script behind the docs' counts of false claims."""
 
+from itertools import pairwise
+
 import pytest
 
 from bench.false_claims import Scene, false_claims
@@ -11,7 +13,7 @@ SCENE = Scene({"star": "red", "square": "green"}, "BOOK", "pink")
 
 def test_no_reference_caption_is_false_of_its_own_scene_and_each_is_of_the_next(tmp_path):
     examples, _ = load_examples(str(scenes.write_scenes(tmp_path, 20, "test")))
-    for example, other in zip(examples, examples[1:]):
+    for example, other in pairwise(examples):
         for caption in example.captions:
             assert not any(false_claims(caption, Scene.of(example)))
             assert any(false_claims(caption, Scene.of(other)))
