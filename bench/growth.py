@@ -12,7 +12,7 @@ from bench import workloads
 from bench.versus_trl import measure, medians
 
 SHAPES = [(group, 1000, 512) for group in (4, 8, 16)]
-SHAPES += [(8, 256, 512), (8, 2000, 512), (8, 1000, 128), (8, 1000, 2048)]
+SHAPES += [(8, 256, 512), (8, 2000, 512), (8, 1000, 128), (8, 1000, 1024)]
 
 
 def main() -> None:

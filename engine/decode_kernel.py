@@ -1,4 +1,4 @@
-"""A GPU's attention for one new token per row, in two Triton kernels. It equals kv_cache.LayerCache.
+"""A GPU's attention for one new token per row, in two Triton kernels. It equals kv_cache.LayerCache.attend.
 
 The keys of a row are its prompt's and then its caption's. They are cut into parts, so that a few long rows still fill
 the GPU, and the parts' softmaxes are then joined (flash-decoding, Dao et al. 2023).

@@ -124,7 +124,7 @@ class Engine:
         """[R] tokens to [R, H] states. Nothing here waits for the host, so a CUDA graph can replay it."""
         hidden = self.decoder.embed_tokens(tokens)
         rotation = self.rotation(hidden, positions[None])
-        for layer, cache, joined in zip(self.decoder.layers, caches, self.joined):
+        for layer, cache, joined in zip(self.decoder.layers, caches, self.joined, strict=True):
             hidden = layers.decoder_layer(layer, hidden, rotation, cache, joined)
         return self.decoder.norm(hidden)
 
