@@ -45,7 +45,7 @@ def as_an_h100() -> ExitStack:
         for owner in owners:
             stack.enter_context(patch(f"{owner}.{name}", return_value=answer))
     runs_no_kernel = {"shape_padding": False, "joint_graph_constant_folding": False, "compile_threads": 1}
-    stack.enter_context(torch._inductor.config.patch(force_disable_caches=True, **runs_no_kernel))
+    stack.enter_context(torch._inductor.config.patch(runs_no_kernel | {"force_disable_caches": True}))
     return stack
 
 

@@ -173,9 +173,9 @@ class KVCache:
         if ON[DECODE_KERNEL]:
             from engine.decode_kernel import attend  # only a GPU's build of torch has Triton
 
-            places = self.step, prompt, prompt_length
+            whereabouts = self.step, prompt, prompt_length
             by_layer = zip(self.prompt_states, self.caption_states)
-            return tokens, positions, [partial(attend, *states, *places) for states in by_layer]
+            return tokens, positions, [partial(attend, *states, *whereabouts) for states in by_layer]
 
         sizes = self.sizes
         arange = partial(torch.arange, device=tokens.device)
