@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import torch
 import transformers
-from helpers import IMAGES, load, relative_error, settings_from, tower
+from helpers import IMAGES, load, relative_error, settings_from, tower, trainer_from
 from tokenizers import Tokenizer, models
 
 import reward
@@ -203,6 +203,17 @@ def test_in_our_recipe_saying_little_does_not_pay(config, monkeypatch, tmp_path)
     example = draw_questions(EXAMPLE, 0, 0, cannot_answer=True)
     vague, full, invented, false_and_cut_off = Reward(settings, Oracle(), object(), [])([example], [captions]).total[0]
     assert [vague, false_and_cut_off, invented, full] == pytest.approx([0, 2 / 3, 1.3, 1.8])
+
+
+def test_a_judge_that_shares_the_frozen_tower_does_not_run_it_again(flags):
+    trainer = trainer_from(flags(reward="supported", freeze_vision=True, kl_coef=0))
+    calls = []
+    tower(trainer.policy).register_forward_hook(lambda *_: calls.append(1))
+    batch = trainer.batch(0)
+    trainer.sampler.greedy(batch.prompts)
+    after_sampling = len(calls)
+    trainer.reward(batch.examples, [[caption("A red car.")]] * len(batch.examples))
+    assert len(calls) == after_sampling > 0
 
 
 def test_the_reward_setting_as_people_write_it(tmp_path):

@@ -86,8 +86,8 @@ def frozen_copy(policy: Model) -> Model:
     if policy.adapters:
         reference.mode = policy.adapters.disable_adapter
         return reference
-    frozen = {id(module): module for module in loading.vision_modules(policy.hf) if not loading.trains(module)}
-    reference.hf = copy.deepcopy(policy.hf, frozen).requires_grad_(False)
+    frozen = [module for module in loading.vision_modules(policy.hf) if not loading.trains(module)]
+    reference.hf = copy.deepcopy(policy.hf, {id(module): module for module in frozen}).requires_grad_(False)
     budget = policy.settings.micro_batch_tokens
     reference.engine = Engine(reference.hf, budget) if policy.engine else None
     reference.path = reference.engine or PlainPath(reference.hf, budget)
