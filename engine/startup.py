@@ -41,6 +41,7 @@ def start_engine(model: "Model", plain: "PlainPath") -> Engine | None:
         return None
 
     with switched_off(CUDA_GRAPHS):
+        prove_compiling(lambda: trials.compiled_gate(model.hf))
         prove_compiling(lambda: trial.repeat_on(engine))
     prove(CUDA_GRAPHS, lambda: trial.decode_twice_on(engine))
     WORKSPACE.clear()  # the optimizer will move the weights that these graphs read

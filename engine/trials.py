@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.nn.functional as F
 from PIL import Image, ImageDraw
 from torch import Tensor
 
@@ -55,6 +56,14 @@ def require_same_function(ours: Callable, right: Callable, shapes: Sequence[tupl
     require_close(outputs[0].detach(), outputs[1].detach(), KERNEL_LIMIT, "its output")
     for gradient, right_gradient in zip(*gradients):
         require_close(gradient, right_gradient, KERNEL_LIMIT, "a gradient")
+
+
+def compiled_gate(hf: Any) -> None:
+    def eager(gate: Tensor, up: Tensor) -> Tensor:
+        with switched_off(COMPILING):
+            return layers.gated(F.silu, gate, up)
+
+    require_same_function(lambda gate, up: layers.gated(F.silu, gate, up), eager, [(33, 256)] * 2, hf)
 
 
 @torch.enable_grad()
