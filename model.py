@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from engine.startup import start_engine
+from engine.startup import start_any_family, start_engine
 from support import batching, loading
 from support.errors import if_out_of_memory
 from support.forks import Fork, Prefix, map_by_length, padded_batch
@@ -29,6 +29,8 @@ from support.settings import ModelSettings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+
+    from engine.any_family import AnyFamilyPath
 
 MOST_LOGITS = 2**28  # in one plain pass: about 3 GB with their softmax and its gradient
 
@@ -82,9 +84,12 @@ class Model:
         # The one place where the path is chosen, for training too. The engine must first equal the plain path.
         plain = PlainPath(self.hf, settings.micro_batch_tokens)
         self.engine = start_engine(self, plain) if settings.sampler == "fast" else None
-        self.path = self.engine or plain
+        self.hf_path: PlainPath | AnyFamilyPath = plain  # what runs where there is no engine
         if not self.engine:
             loading.use_flash_attn_if_usable(self.hf)
+            if settings.sampler == "fast":
+                self.hf_path = start_any_family(self, plain) or plain
+        self.path = self.engine or self.hf_path
 
     def predict(self, prompts: Sequence[Prefix], tokens: Tensor, mask: Tensor, temperature: float) -> Prediction:
         """Teacher forcing on the captions that `mask` picks out of `tokens`. Both are [B, G, T]."""
@@ -167,6 +172,9 @@ class PlainPath:
             return logits[0][:, candidates]
 
         return torch.stack(map_by_length(one_batch, forks, self.token_budget))
+
+    def generate(self, forks: Sequence[Fork], **options: object) -> None:
+        generate(self.hf, forks, **options)
 
 
 def generate(hf: "PreTrainedModel", forks: Sequence[Fork], **options: object) -> tuple[Tensor, Sequence[Tensor]]:

@@ -126,7 +126,7 @@ class Sampler:
     # Two ways to decode, with the same result. `uniform` and `forced_ids` are [R, T].
 
     def decode_with_generate(self, prompts: Sequence[Prefix], uniform: Tensor, forced_ids: Tensor) -> Choice:
-        """Hugging Face runs the loop, and calls us for each token. Every row has its own copy of the image."""
+        """Hugging Face runs the loop, and calls us for each token. On the plain path, each row has its own image."""
         tokens, logprobs, entropy = blank_choice(uniform)
         positions = iter(range(self.max_new_tokens))
 
@@ -138,7 +138,7 @@ class Sampler:
 
         group_size = len(uniform) // len(prompts)
         forks = [Fork(prompt, [[]] * group_size) for prompt in prompts]  # G branches that are empty so far
-        generate(self.policy.hf, forks, logits_processor=[logits_processor], max_new_tokens=self.max_new_tokens)
+        self.policy.hf_path.generate(forks, logits_processor=[logits_processor], max_new_tokens=self.max_new_tokens)
         return Choice(tokens, logprobs, entropy)
 
     def decode_with_engine(self, prompts: Sequence[Prefix], uniform: Tensor, forced_ids: Tensor) -> Choice:

@@ -6,14 +6,13 @@ DATA is scenes:val or a file like it. Each CAPTIONS is a JSONL file with `id` an
 What no pattern foresees passes, so the counts are lower bounds.
 """
 
-import json
 import re
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from data import Example, load_examples
+from support.readers.formats import read_captions
 from support.readers.scenes import SHAPES, WORDS
 
 SHAPE = "circle|square|triangle|star|rectangle|oval|heart|diamond|hexagon|pentagon|arrow|cube|cross"
@@ -80,8 +79,7 @@ def main() -> None:
     data, *files = sys.argv[1:]
     scenes = {example.id: Scene.of(example) for example in load_examples(data)[0]}
     for file in files:
-        records = [json.loads(line) for line in Path(file).read_text(encoding="utf-8").splitlines()]
-        false = [any(false_claims(record["caption"], scenes[record["id"]])) for record in records]
+        false = [any(false_claims(caption, scenes[scene])) for scene, caption in read_captions(file).items()]
         print(f"{file}: {sum(false)} of {len(false)} captions make a false claim")
 
 

@@ -69,7 +69,7 @@ def time_ours(settings: Settings, workload: str) -> list[dict[str, Any]]:
     return steps
 
 
-def time_trl(settings: Settings, lengths: torch.Tensor | None, rows: int, options: str) -> list[dict[str, Any]]:
+def time_trl(settings: Settings, workload: str, rows: int, options: str) -> list[dict[str, Any]]:
     import transformers
 
     from bench import trl_peer
@@ -78,7 +78,8 @@ def time_trl(settings: Settings, lengths: torch.Tensor | None, rows: int, option
     trainer = trl_peer.trl_trainer(
         settings, examples, trl_peer.mcq_reward(settings, examples), rows, **json.loads(options)
     )
-    if lengths is not None:
+    if workload != "demo":
+        lengths = workloads.caption_lengths(settings.images_per_step, settings.group_size, settings.max_new_tokens)
         trl_peer.end_captions_at(trainer, lengths)
     steps = []
 
@@ -97,15 +98,12 @@ def time_trl(settings: Settings, lengths: torch.Tensor | None, rows: int, option
 
 def worker(args: argparse.Namespace, flags: list[str]) -> None:
     settings = parse_settings(Settings, None, flags)
-    lengths = None
-    if args.workload != "demo":
-        lengths = workloads.caption_lengths(settings.images_per_step, settings.group_size, settings.max_new_tokens)
     if args.worker != "trl":
         hardware.set_up()
     if args.worker == "ours":
         steps = time_ours(settings, args.workload)
     else:
-        steps = time_trl(settings, lengths, args.trl_rows[0], args.trl_options)
+        steps = time_trl(settings, args.workload, args.trl_rows[0], args.trl_options)
     print("\n" + json.dumps({"steps": steps[1:], "peak_gb": peak_gb()}))  # the first step warms up
 
 

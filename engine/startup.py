@@ -13,14 +13,16 @@ from engine.graphs import WORKSPACE
 from engine.shared import Engine, covers
 from engine.switches import COMPILING, CUDA_GRAPHS, DECODE_KERNEL, FLASH_ATTENTION, ON, switched_off
 from support import ranks
+from support.loading import needs_vision
 
 if TYPE_CHECKING:
+    from engine.any_family import AnyFamilyPath
     from model import Model, PlainPath
 
 
 def start_engine(model: "Model", plain: "PlainPath") -> Engine | None:
-    """The engine for this model, or None if it must take the plain path. Every rank calls this."""
-    slower = f"{model.name} takes the plain path, which is slower"
+    """The engine for this model, or None if it must do without. Every rank calls this."""
+    slower = f"{model.name} runs on Hugging Face's own layers, which is slower"
     if not covers(model.hf.config):
         ranks.say(f"{slower}: the engine does not know its family, {model.hf.config.model_type}.")
         return None
@@ -46,6 +48,21 @@ def start_engine(model: "Model", plain: "PlainPath") -> Engine | None:
     prove(CUDA_GRAPHS, lambda: trial.decode_twice_on(engine))
     WORKSPACE.clear()  # the optimizer will move the weights that these graphs read
     return engine
+
+
+def start_any_family(model: "Model", plain: "PlainPath") -> "AnyFamilyPath | None":
+    """The next best for a model without the engine, or None if it must take the plain path. Every rank calls this."""
+    from engine.any_family import AnyFamilyPath  # a second to import, which --help should not wait for
+
+    if not needs_vision(model.role):
+        return None
+    trial = trials.Trial(model, plain)
+    path = AnyFamilyPath(plain)
+    fault = first_fault(lambda: trial.repeat_on_any_family(path))
+    if fault:
+        ranks.say(f"{model.name} reads an image again for each caption: sharing its KV cache {fault}.")
+        return None
+    return path
 
 
 def start_training(engine: Engine) -> None:

@@ -20,6 +20,7 @@ from support.forks import Fork, Prefix
 from support.loading import needs_vision
 
 if TYPE_CHECKING:
+    from engine.any_family import AnyFamilyPath
     from model import Model, PlainPath
 
 CAPTIONS = ["A red circle lies to the left of a square.", "Two shapes on a pale background, side by side."]
@@ -162,7 +163,7 @@ class Trial:
         if self.hf.dtype != torch.float32:
             self.limit = max(LEAST_LIMIT, NOISE_FACTOR * self.rounding_noise(plain))
 
-    def logits(self, path: "PlainPath | Engine", forks: list[Fork]) -> Tensor:
+    def logits(self, path: "PlainPath | AnyFamilyPath | Engine", forks: list[Fork]) -> Tensor:
         """[N, V]"""
         if self.hf.config.is_encoder_decoder:
             vocabulary = torch.arange(self.hf.config.vocab_size, device=self.hf.device)
@@ -192,6 +193,24 @@ class Trial:
         if self.decodes:
             self.decode_on(engine, order=[0, 1])
 
+    @torch.no_grad()
+    def repeat_on_any_family(self, path: "AnyFamilyPath") -> None:
+        require_close(self.logits(path, [self.fork]), self.right, self.limit, "Hugging Face's logits")
+        ends = torch.tensor([1 + len(branch) for branch in self.fork.branches]).cumsum(0) - 1
+        last = path.next_token_logits([self.fork], torch.arange(self.right.shape[1], device=self.hf.device))
+        require_close(centred(last), self.right[ends], self.limit, "the next token's logits")
+
+        captions, right = self.right_decoding([0, 1] * 2)
+        steps = []
+
+        def give_captions(_: Tensor, logits: Tensor) -> Tensor:
+            steps.append(logits)
+            return F.one_hot(captions[:, len(steps) - 1], logits.shape[1]).log()
+
+        forks = [Fork(self.fork.prefix, [[], []])] * 2
+        path.generate(forks, logits_processor=[give_captions], max_new_tokens=captions.shape[1])
+        require_close(centred(torch.stack(steps, 1)), right[:, :-1], self.limit, "the logits of decoding")
+
     def decode_twice_on(self, engine: Engine) -> None:
         """The second time replays the graphs of the first, on other data."""
         if self.decodes:
@@ -201,17 +220,22 @@ class Trial:
     @torch.no_grad()
     def decode_on(self, engine: Engine, order: list[int]) -> None:
         """Token by token through the KV cache. There are two prompts, since a size of 1 would compile other code."""
-        length = min(map(len, self.fork.branches))
-        captions = torch.tensor([self.fork.branches[index][:length] for index in order * 2], device=engine.device)
+        captions, right = self.right_decoding(order * 2)
+        length = captions.shape[1]
         prompts = [self.fork.prefix] * 2
         with engine.prefill(prompts, group_size=2, max_new_tokens=2 * length) as cache:
             steps = [cache.logits()]
             for t in range(length):
                 cache.append(captions[:, t])
                 steps.append(cache.logits())
-        by_caption = self.right.split([1 + len(branch) for branch in self.fork.branches])
-        right = torch.stack([by_caption[index][: 1 + length] for index in order * 2])  # [rows, T, V]
         require_close(centred(torch.stack(steps, 1)), right, self.limit, "the logits of decoding")
+
+    def right_decoding(self, order: list[int]) -> tuple[Tensor, Tensor]:
+        """The captions in this order, [rows, T], and the logits before and after each token, [rows, 1 + T, V]."""
+        length = min(map(len, self.fork.branches))
+        captions = torch.tensor([self.fork.branches[index][:length] for index in order], device=self.hf.device)
+        by_caption = self.right.split([1 + len(branch) for branch in self.fork.branches])
+        return captions, torch.stack([by_caption[index][: 1 + length] for index in order])
 
 
 def centred(logits: Tensor) -> Tensor:

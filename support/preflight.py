@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from engine.startup import switched_on
-from model import Model
+from model import Model, PlainPath
 from support import hardware, ranks
 from support.errors import UserError
 from support.settings import ModelSettings
@@ -125,9 +125,12 @@ def say_what_is_on(*models: Model | None) -> None:
         return
     dtype = loaded[0].hf.dtype
     with_engine = dict.fromkeys(model.role for model in loaded if model.engine)
-    on = [f"the engine for {' and '.join(with_engine)}", *switched_on(dtype)] if with_engine else ["the plain path"]
+    on = [f"the engine for {' and '.join(with_engine)}", *switched_on(dtype)] if with_engine else []
+    sharing = dict.fromkeys(model.role for model in loaded if not isinstance(model.hf_path, PlainPath))
+    if sharing:
+        on.append(f"a shared KV cache for {' and '.join(sharing)}")
     ranks.say(
         f"{hardware.device_name()}, {'bf16' if dtype == torch.bfloat16 else 'fp32'}, {ranks.count()} "
         f"rank{'s' if ranks.count() > 1 else ''}, torch {torch.__version__}, transformers {transformers.__version__}. "
-        f"On: {', '.join(on)}."
+        f"On: {', '.join(on) or 'the plain path'}."
     )

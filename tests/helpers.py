@@ -23,6 +23,7 @@ from support.training.examples import load_data
 
 ROOT = Path(__file__).resolve().parent.parent
 FAMILIES = ["qwen2_5_vl", "qwen3_vl", "idefics3"]
+OTHER_FAMILIES = ["llava", "qwen2_vl", "gemma3"]  # without the engine, but with a KV cache to share
 INSTRUCTION = "Describe this image."
 needs_onednn = pytest.mark.skipif(
     torch.cuda.is_available() or not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="needs oneDNN's bf16 kernels"
@@ -114,6 +115,7 @@ class Plain:
             "input_ids": caption,
             "attention_mask": caption * 0 + 1,
             "mm_token_type_ids": caption * 0,
+            "token_type_ids": caption * 0,
         }.items():
             if name in inputs:
                 inputs[name] = torch.cat([inputs[name], more[None]], 1)

@@ -114,6 +114,21 @@ def llama_based(family: str) -> tuple[Any, Any]:
     ), processor
 
 
+def gemma3() -> tuple[Any, Any]:
+    """Its image tokens see each other both ways, and its first layer's window is shorter than a prompt."""
+    marks = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    names = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>", "extra_special_tokens": marks}
+    tokenizer = build_tokenizer([*QWEN_TOKENS[:3], *marks.values()], False, **names)
+    images = hf.Gemma3ImageProcessor(size={"height": 32, "width": 32})
+    processor = hf.Gemma3Processor(images, tokenizer, TEMPLATE.replace("IMAGE", marks["boi_token"]), image_seq_length=4)
+    text = TINY_TEXT | {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "head_dim": 16}
+    text |= {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 12}
+    vision = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+    vision |= {"image_size": 32, "patch_size": 8, "vision_use_head": False}
+    ids = {f"{name}_index": tokenizer.convert_tokens_to_ids(token) for name, token in marks.items()}
+    return hf.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4, **ids), processor
+
+
 def save_random_model(family: str, folder: Path, true_size: bool = False) -> str:
     torch.manual_seed(0)
     loader = hf.AutoModelForCausalLM if family in CAUSAL else hf.AutoModelForImageTextToText
@@ -123,6 +138,8 @@ def save_random_model(family: str, folder: Path, true_size: bool = False) -> str
         shape = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "vocab_size": len(processor)}
         config = hf.T5Config(**shape, **ids, eos_token_id=processor.eos_token_id, feed_forward_proj="gated-gelu")
         loader = hf.AutoModelForSeq2SeqLM
+    elif family == "gemma3":
+        config, processor = gemma3()
     elif family == "dinov2":
         config = hf.Dinov2Config(hidden_size=32, num_hidden_layers=2, num_attention_heads=2, image_size=56)
         processor = hf.BitImageProcessor(size={"shortest_edge": 56}, crop_size={"height": 56, "width": 56})
@@ -131,6 +148,8 @@ def save_random_model(family: str, folder: Path, true_size: bool = False) -> str
         config, processor = qwen(family, true_size) if family in CAUSAL or "qwen" in family else llama_based(family)
     with hardware.device() if true_size else torch.device("cpu"):
         model = loader.from_config(config, dtype=torch.bfloat16 if true_size else torch.float32)
+    if family == "gemma3":  # it starts at zero, which would hide the image
+        torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.1)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return str(folder)

@@ -6,6 +6,7 @@ import transformers
 from helpers import (
     FAMILIES,
     IMAGES,
+    OTHER_FAMILIES,
     Plain,
     gradient,
     load,
@@ -28,12 +29,12 @@ LENGTHS = [[5, 1, 9], [0, 7, 3]]
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize(
     ("family", "sampler"),
-    [*product([*FAMILIES, "smolvlm", "llava", "qwen3_5"], ["fast"]), *product(FAMILIES, ["generate"])],
+    [*product([*FAMILIES, "smolvlm", *OTHER_FAMILIES, "qwen3_5"], ["fast"]), *product(FAMILIES, ["generate"])],
 )
 def test_logprobs_and_gradients_equal_the_plain_computation(tiny, family, sampler, checkpointing):
     policy, plain = load(tiny(family), sampler=sampler), Plain(tiny(family))
     unfreeze(policy, freeze_vision=False, checkpointing=checkpointing)
-    assert bool(policy.engine) == (sampler == "fast" and family not in ("llava", "qwen3_5"))
+    assert bool(policy.engine) == (sampler == "fast" and family not in (*OTHER_FAMILIES, "qwen3_5"))
     tokens, mask = random_captions(policy, LENGTHS)
     prompts = prompts_for(policy)
     with torch.no_grad():  # as after sampling: features that are cached must not cut the tower's gradient
@@ -48,11 +49,6 @@ def test_logprobs_and_gradients_equal_the_plain_computation(tiny, family, sample
     (theirs @ scale).backward()
     assert relative_error(gradient(policy.hf), gradient(plain.hf)) < 1e-5
     assert gradient(tower(policy)).norm() > 0
-
-
-def test_an_unshared_model_says_so_in_one_line(tiny, capsys):
-    load(tiny("llava"))
-    assert [line for line in capsys.readouterr().out.splitlines() if "llava" in line and "slower" in line] != []
 
 
 @pytest.mark.parametrize("sampler", ["fast", "generate"])
@@ -150,7 +146,7 @@ def test_text_that_spells_a_control_token_stays_text(tiny, family):
 
 
 @pytest.mark.parametrize("sampler", ["fast", "generate"])
-@pytest.mark.parametrize("family", [*FAMILIES, "llava"])
+@pytest.mark.parametrize("family", [*FAMILIES, *OTHER_FAMILIES])
 def test_a_fork_of_an_image_equals_whole_prompts(tiny, family, sampler):
     vlm, plain = load(tiny(family), micro_batch_tokens=90, sampler=sampler), Plain(tiny(family))
     texts = ["The car is red", "The cart is on a street", "The car"]

@@ -1,6 +1,6 @@
 import json
 import shutil
-from itertools import chain
+from itertools import chain, product
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ from graphs import use_graphs
 from helpers import (
     FAMILIES,
     IMAGES,
+    OTHER_FAMILIES,
     Plain,
     favour,
     load,
@@ -28,7 +29,7 @@ from train_grpo import Settings
 KINDS = ["fast", "generate"]
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "llava"])
+@pytest.mark.parametrize("family", [*FAMILIES, *OTHER_FAMILIES])
 def test_greedy_and_beam_captions_equal_generates(tiny, family):
     policy, plain = load(tiny(family)), Plain(tiny(family))
     sampler, banned = Sampler(policy, 12), policy.banned.nonzero()[:, 0].tolist()
@@ -39,8 +40,7 @@ def test_greedy_and_beam_captions_equal_generates(tiny, family):
             assert tokens[mask].tolist() == theirs[0, inputs["input_ids"].shape[1] :].tolist()
 
 
-@pytest.mark.parametrize("graphs", [False, True])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "graphs"), [*product(FAMILIES, [False, True]), *product(OTHER_FAMILIES, [False])])
 def test_both_samplers_agree_with_each_other_and_the_trainer(tiny, family, graphs, monkeypatch):
     if graphs:
         use_graphs(monkeypatch)

@@ -90,7 +90,9 @@ def frozen_copy(policy: Model) -> Model:
     reference.hf = copy.deepcopy(policy.hf, {id(module): module for module in frozen}).requires_grad_(False)
     budget = policy.settings.micro_batch_tokens
     reference.engine = Engine(reference.hf, budget) if policy.engine else None
-    reference.path = reference.engine or PlainPath(reference.hf, budget)
+    plain = PlainPath(reference.hf, budget)
+    reference.hf_path = plain if isinstance(policy.hf_path, PlainPath) else type(policy.hf_path)(plain)
+    reference.path = reference.engine or reference.hf_path
     if policy.engine and reference.engine and len(frozen) == len(loading.vision_modules(policy.hf)):
         reference.engine.encode_images = policy.engine.encode_images  # with what it remembers
     return reference

@@ -97,9 +97,10 @@ def test_a_model_with_a_feature_that_the_engine_ignores_takes_the_plain_path(
     mlp_type = transformers.models.llama.modeling_llama.LlamaMLP
     forward = mlp_type.forward
     monkeypatch.setattr(mlp_type, "forward", lambda mlp, hidden: forward(mlp, hidden) * 0.5)  # as Granite scales it
+    monkeypatch.setattr("model.start_any_family", lambda *_: None)  # it would round differently
     options = {"policy": tiny("idefics3"), "precision": precision, "reward": "tests/helpers.py:vowels"}
     trainer = trainer_from(flags(**options))
-    assert "takes the plain path, which is slower: the engine got" in capsys.readouterr().out
+    assert "own layers, which is slower: the engine got" in capsys.readouterr().out
     assert not trainer.policy.engine
     assert not any(
         "forward" in vars(module) or "Fused" in type(module).__name__ for module in trainer.policy.hf.modules()
