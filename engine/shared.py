@@ -18,8 +18,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine import attention, cpu_kernels, layers, t5
+from engine import attention, layers, t5
 from engine.compiling import compiled_on_gpu
+from engine.cpu_kernels import packed_weights
 from engine.drawing import paged_inverse_cdf
 from engine.graphs import WORKSPACE
 from engine.kv_cache import KVCache, Sizes
@@ -30,7 +31,7 @@ from support.training.checkpointing import recomputed
 
 # Families whose decoder layers are those of engine/layers.py. Any other model takes the plain path.
 SHARED_FAMILIES = {"qwen2_5_vl", "qwen3_vl", "idefics3", "smolvlm", "llama", "qwen2", "qwen3"}
-LOGITS_PER_CHUNK = 2**27 if torch.cuda.is_available() else 2**26
+LOGITS_PER_CHUNK = 2**27 if torch.cuda.is_available() else 2**24
 
 
 def covers(config: Any) -> bool:
@@ -101,7 +102,7 @@ class Engine:
         """Runs each prompt once, and gives a KV cache with G rows for each, ready for their first tokens."""
         lengths = [len(prompt) for prompt in prompts]
         sizes = self.cache_sizes(len(prompts), group_size, max(lengths), max_new_tokens)
-        with cpu_kernels.packed_weights(self.hf):
+        with packed_weights(self.decoder), packed_weights(self.hf.lm_head):
             self.joined = [layers.JoinedLayer.of(layer) for layer in self.decoder.layers]
             cache = WORKSPACE.cache_for(self, sizes)
             states = []

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from engine.cpu_kernels import packed_weights
 from support.batching import chunks
 from support.forks import Prefix
 from support.loading import trains, vision_modules
@@ -34,10 +35,11 @@ class ImageEncoder:
         needs_gradient = torch.is_grad_enabled() and trains(self.tower)
         wanted = [prefix for prefix in prefixes if needs_gradient or self.tower not in prefix.computed]
         fresh = {}
-        for batch in chunks(wanted, IMAGES_PER_CALL):
-            for prefix, features in zip(batch, self.encode(batch)):
-                fresh[id(prefix)] = features
-                self.keep(prefix, features.detach())
+        with packed_weights(self.tower):
+            for batch in chunks(wanted, IMAGES_PER_CALL):
+                for prefix, features in zip(batch, self.encode(batch)):
+                    fresh[id(prefix)] = features
+                    self.keep(prefix, features.detach())
         return [fresh.get(id(prefix), prefix.computed[self.tower]) for prefix in prefixes]
 
     def keep(self, prefix: Prefix, features: Tensor) -> None:

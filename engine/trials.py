@@ -5,6 +5,7 @@ Axes: N tokens, T caption tokens, V vocabulary.
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import call
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,6 +19,7 @@ from engine.shared import Engine
 from engine.switches import COMPILING, DECODE_KERNEL, switched_off
 from support.forks import Fork, Prefix
 from support.loading import needs_vision
+from support.training.checkpointing import recomputed
 
 if TYPE_CHECKING:
     from engine.any_family import AnyFamilyPath
@@ -77,14 +79,15 @@ def compiled_gradient(engine: Engine) -> None:
     rotation = engine.rotation(hidden, torch.arange(33, device=engine.device)[None])
     inputs = [hidden.requires_grad_(), *(weight for weight in layer.parameters() if weight.requires_grad)]
 
-    def gradients() -> tuple[Tensor, Tensor]:
-        output = layers.decoder_layer(layer, hidden, rotation, lambda q, k, v, _: q + (k + v).sum(1, keepdim=True))
+    def gradients(run: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
+        output = run(layers.decoder_layer, layer, hidden, rotation, lambda q, k, v, _: q + (k + v).sum(1, keepdim=True))
         of_input, *of_weights = torch.autograd.grad((output * direction).sum(), inputs)
         return of_input, torch.cat([part.flatten() for part in of_weights])
 
-    ours = gradients()
     with switched_off(COMPILING):
-        for gradient, right_gradient in zip(ours, gradients()):
+        right = gradients(call)
+    for run in (call, recomputed):  # with checkpointing, the free memory decides which a layer takes
+        for gradient, right_gradient in zip(gradients(run), right):
             require_close(gradient, right_gradient, 2 * KERNEL_LIMIT, "a gradient")  # both sides are rounded
 
 

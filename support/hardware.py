@@ -41,9 +41,10 @@ def set_up() -> None:
         os.environ.setdefault(cache, "64")
     if platform.libc_ver()[0] == "glibc":
         # glibc hands each large tensor back to the kernel, and faulting it in again costs more than the arithmetic.
-        mallopt, fast_bins, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, 1, -1, -4
+        mallopt, fast_bins, trim_threshold, mmap_max, arena_max = ctypes.CDLL(None).mallopt, 1, -1, -4, -8
         mallopt(fast_bins, 0)  # they would keep freed tensors from merging
         mallopt(mmap_max, 0)
+        mallopt(arena_max, 1)  # threads load the weights, and what is freed in a thread's arena serves no other
         mallopt(trim_threshold, 2**31 - 1)
 
 

@@ -22,7 +22,8 @@ from support.images import ImageSource
 from support.settings import CommonSettings
 
 Identity = dict[str, Any]
-NOT_IN_VERSION_1 = {"temperature": 0, "hold_out": 0, "eval_scorer": ""}  # with the value that it behaved as
+# Settings that an earlier release did not have, with the value that it behaved as.
+ADDED_SETTINGS = {"temperature": 0, "hold_out": 0, "eval_scorer": "", "freeze_embeddings": False}
 MODEL_FILES = ("*.safetensors", "*.bin", "*config.json", "tokenizer.json", "chat_template.*")
 
 
@@ -72,7 +73,7 @@ def data_digest(examples: Sequence[Example]) -> str:
 
 def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """What an earlier release did not record counts as unchanged, but for a setting that it did not have."""
-    before = {**NOT_IN_VERSION_1, **before}
+    before = {**ADDED_SETTINGS, **before}
     found = []
     for name, value in now.items():
         if before.get(name, value) != value:

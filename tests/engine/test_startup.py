@@ -49,6 +49,17 @@ def compiler_that_is_wrong_in_backward(monkeypatch):
     monkeypatch.setattr(compiling, "compiled", compiled)
 
 
+def compiler_that_is_wrong_when_recomputing(monkeypatch):
+    def compiled(function):
+        def drifting(layer, hidden, *rest):
+            is_in_backward = torch._C._current_graph_task_id() >= 0
+            return function(layer, hidden + is_in_backward, *rest)
+
+        return drifting if function.__name__ == "after_attention" else function
+
+    monkeypatch.setattr(compiling, "compiled", compiled)
+
+
 def kernel_that_is_wrong_in_backward(monkeypatch):
     def kernel(query, key, *rest, **options):
         return documented_flash_kernel(query, (key + key.detach()) / 2, *rest, **options)
@@ -66,6 +77,7 @@ def graph_that_replays_stale_data(monkeypatch):
         (compiler_that_raises, COMPILING),
         (compiler_that_is_wrong, COMPILING),
         (compiler_that_is_wrong_in_backward, COMPILING),
+        (compiler_that_is_wrong_when_recomputing, COMPILING),
         (kernel_that_is_wrong_in_backward, FLASH_ATTENTION),
         (graph_that_replays_stale_data, CUDA_GRAPHS),
     ],
