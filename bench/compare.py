@@ -18,7 +18,14 @@ ASK = "Caption: {caption}\nHow %s is this caption of the image? Give a score fro
 SHORT_RUN = ["--config=scst", "--steps=15", "--group_size=4", "--stride=8", "--completions=2", "--baseline_warmup=2"]
 ARMS = {
     "rewards": {
-        "mcq": ["--config=demo", "--reward=mcq", "--lr=2e-5", "--steps=40", "--eval_every=20"],
+        "mcq": [
+            "--config=demo",
+            "--reward=mcq",
+            "--lr=2e-5",
+            "--steps=40",
+            "--eval_every=20",
+            "--eval_data=scenes:val",
+        ],
         "judge_detail": ["--config=judge", "--judge_prompt=" + ASK % ("long and detailed", "detailed")],
         "judge_brevity": ["--config=judge", "--judge_prompt=" + ASK % ("short and concise", "concise")],
     },

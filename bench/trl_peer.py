@@ -32,7 +32,6 @@ def trl_trainer(
     loading.use_flash_attn_if_usable(model)
     for module in model.model.children():
         module.requires_grad_(module is model.get_decoder() or not settings.freeze_vision)
-    loading.embedding_modules(model).requires_grad_(not settings.freeze_embeddings)
     processor = transformers.AutoProcessor.from_pretrained(settings.policy, padding_side="left")
     cap_image_tokens(processor, settings.max_image_tokens)
 

@@ -3,7 +3,7 @@
 policy: HuggingFaceTB/SmolVLM-256M-Instruct
 scorer: google/flan-t5-base
 train_data: scenes:train
-eval_data: scenes:val
+eval_data: scenes:quick  # scenes:val is twice as large
 out: runs/demo
 
 steps: 32
@@ -12,8 +12,6 @@ group_size: 8
 max_new_tokens: 48
 max_image_tokens: 64  # one tile, so no image splitting
 freeze_vision: true
-freeze_embeddings: true  # this and checkpointing let it run on a laptop with 8 GB
-checkpointing: true
 
 reward: belief + 0.5*supported*belief^4 + 0.3*finished*belief^4
 loss_average: constant  # averaging per caption favours short ones, which here learn less
@@ -22,6 +20,6 @@ lr: 4e-5
 warmup_steps: 0
 schedule: constant
 
-eval_every: 0  # before and after
+eval_every: 0  # only before and after
 save_every: 16
 keep_checkpoints: 1

@@ -31,7 +31,8 @@ from support.training.checkpointing import recomputed
 
 # Families whose decoder layers are those of engine/layers.py. Any other model takes the plain path.
 SHARED_FAMILIES = {"qwen2_5_vl", "qwen3_vl", "idefics3", "smolvlm", "llama", "qwen2", "qwen3"}
-LOGITS_PER_CHUNK = 2**27 if torch.cuda.is_available() else 2**24
+LOGITS_PER_CHUNK = 2**27 if torch.cuda.is_available() else 2**26
+FP32_CPU_TOKENS = 256  # from here on a pass is no quicker for each token, and only takes more memory
 
 
 def covers(config: Any) -> bool:
@@ -73,7 +74,9 @@ class Engine:
         return torch.cat([*(recomputed(head, *chunk) for chunk in chunks), head(*last)])
 
     def split_into_passes(self, prefix_lengths: list[int], branch_lengths: list[list[int]]) -> list[batching.Pass]:
-        return batching.pack_forks(prefix_lengths, branch_lengths, self.token_budget)
+        is_fp32_cpu = self.device.type == "cpu" and self.hf.dtype == torch.float32
+        enough = FP32_CPU_TOKENS if is_fp32_cpu else self.token_budget
+        return batching.pack_forks(prefix_lengths, branch_lengths, self.token_budget, enough)
 
     def next_token_logits(self, forks: Sequence[Fork], candidates: Tensor) -> Tensor:
         """[branches, *candidates.shape]: the logits of those tokens after each branch."""
@@ -85,7 +88,7 @@ class Engine:
             return torch.stack(map_by_length(one_batch, forks, self.token_budget))
 
         logits = []
-        for one_pass in self.split_into_passes(*lengths_of(forks)):
+        for one_pass in batching.pack_forks(*lengths_of(forks), self.token_budget):
             part = []
             for index, members in groupby(one_pass, key=lambda pair: pair[0]):
                 prefix, branches = forks[index]
@@ -106,7 +109,7 @@ class Engine:
             self.joined = [layers.JoinedLayer.of(layer) for layer in self.decoder.layers]
             cache = WORKSPACE.cache_for(self, sizes)
             states = []
-            for one_pass in self.split_into_passes(lengths, [[1]] * len(prompts)):
+            for one_pass in batching.pack_forks(lengths, [[1]] * len(prompts), self.token_budget):
                 forks = [Fork(prompts[index], [[]]) for index, _ in one_pass]
                 layout = self.layout(forks)
                 hidden = self.run_packed(forks, cache.recorders(layout, first_prompt=one_pass[0][0]))

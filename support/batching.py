@@ -1,6 +1,7 @@
 """Work cut to a token budget, or prepared ahead of its turn."""
 
 import hashlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -21,15 +22,18 @@ def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
-def pack_forks(prefix_lengths: Sequence[int], branch_lengths: Sequence[Sequence[int]], budget: int) -> list[Pass]:
+def pack_forks(
+    prefix_lengths: Sequence[int], branch_lengths: Sequence[Sequence[int]], budget: int, enough: float = math.inf
+) -> list[Pass]:
     """Passes that fit the budget, where a prefix counts once for all its branches. Empty branches are left out.
 
-    A fork is split, and its prefix run again, only if it cannot fit a pass of its own.
+    A fork is split, and its prefix run again, only if it cannot fit a pass of its own. A pass with `enough`
+    tokens takes no further fork.
     """
     passes: list[Pass] = [[]]
     used = 0
     for index, (prefix, branches) in enumerate(zip(prefix_lengths, branch_lengths)):
-        if used + prefix + sum(branches) > budget:
+        if used >= enough or used + prefix + sum(branches) > budget:
             passes.append([])
             used = 0
         has_prefix = False

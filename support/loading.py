@@ -116,10 +116,5 @@ def vision_modules(model: Any) -> list[nn.Module]:
     return [module for module in model.base_model.children() if decoder not in module.modules()]
 
 
-def embedding_modules(model: Any) -> nn.ModuleList:
-    """The token embeddings and the output head, which may share their weight."""
-    return nn.ModuleList([model.get_input_embeddings(), model.get_output_embeddings()])
-
-
 def trains(module: nn.Module) -> bool:
     return any(weight.requires_grad for weight in module.parameters())

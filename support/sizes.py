@@ -22,7 +22,6 @@ class Shape(NamedTuple):
     bytes_each: int
     parameters: int
     vision_parameters: int
-    embedding_parameters: int
     lora_parameters: int  # at rank 1
     adapted_parameters: int  # in the layers that LoRA changes
     layers: int
@@ -50,7 +49,6 @@ def shape_of(name: str, role: str, precision: str) -> Shape:
         bytes_each=loading.dtype_of(name, precision).itemsize,
         parameters=count(model) // (4 if is_quantised else 1),  # at 4 bits, the least that is usual
         vision_parameters=sum(map(count, loading.vision_modules(model))) if role == "policy" else 0,
-        embedding_parameters=count(loading.embedding_modules(model)) if role == "policy" else 0,
         lora_parameters=sum(layer.in_features + layer.out_features for layer in adapted),
         adapted_parameters=sum(map(count, adapted)),
         layers=layers,
@@ -71,12 +69,7 @@ def shapes_of(models: Mapping[str, str], precision: str) -> dict[str, Shape]:
 def trained_parameters(policy: Shape, settings: "Settings") -> int:
     if settings.lora_rank:
         return settings.lora_rank * policy.lora_parameters
-    trained = policy.parameters
-    if settings.freeze_vision:
-        trained -= policy.vision_parameters
-    if settings.freeze_embeddings:
-        trained -= policy.embedding_parameters
-    return trained
+    return policy.parameters - (policy.vision_parameters if settings.freeze_vision else 0)
 
 
 def cache_bytes(writer: Shape, settings: ModelSettings, images: int, group_size: int, new_tokens: int) -> int:

@@ -232,6 +232,15 @@ def test_packing_takes_every_branch_once_within_the_budget():
                 assert sum(any(index == b for index, _ in one) for one in passes) <= 1
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU fills every pass")
+@pytest.mark.parametrize(("precision", "images_by_pass"), [("fp32", [{0}, {1, 2}]), ("bf16", [{0, 1, 2}])])
+def test_in_fp32_a_cpu_adds_no_image_to_a_pass_that_is_long_enough(tiny, precision, images_by_pass):
+    path = load(tiny("idefics3"), precision=precision).path
+    passes = path.split_into_passes([80, 80, 80], [[48] * 8, [5] * 8, [48] * 8])
+    assert [{image for image, _ in one} for one in passes] == images_by_pass
+    assert sum(map(len, passes)) == 24
+
+
 def test_a_model_of_the_wrong_kind_or_with_missing_weights_is_refused(tiny, tmp_path):
     with pytest.raises(UserError, match="setting policy: .* image-text"):
         load(tiny("qwen2"))

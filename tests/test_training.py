@@ -26,7 +26,6 @@ from helpers import (
 )
 
 import train_grpo
-from support import sizes
 from support.errors import UserError
 from support.images import open_image
 from support.runs.step_log import StepLog
@@ -150,22 +149,6 @@ def test_a_run_moves_the_right_weights_and_leaves_a_plain_model(flags, tiny, fam
     moved = {name for name in before if not torch.equal(before[name], after[name])}
     text = {name for name in before if any(part in name for part in ("language_model", "text_model", "lm_head"))}
     assert moved == text if freeze_vision else len(moved - text) > len(before.keys() - text) / 3 and moved > text
-
-
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "idefics3", "llava"])  # the first ties its head to its embeddings
-def test_frozen_embeddings_stay_and_are_held_once(flags, tiny, family):
-    options = {"policy": tiny(family), "freeze_vision": True, "checkpointing": True}
-    trainer, whole = trainer_from(flags(**options, freeze_embeddings=True)), trainer_from(flags(**options))
-    ours, theirs = step_gradient(trainer), step_gradient(whole)
-    gradients = {name: theirs[span] for name, span in whole.optimizer.spans.items()}
-    assert all("embed_tokens" in name or "lm_head" in name for name in gradients.keys() - trainer.optimizer.spans)
-    for name, span in trainer.optimizer.spans.items():
-        assert "embed_tokens" not in name
-        assert "lm_head" not in name
-        assert torch.equal(ours[span], gradients[name])
-    assert trainer.reference.hf.lm_head.weight is trainer.policy.hf.lm_head.weight
-    shape = sizes.shape_of(tiny(family), "policy", "fp32")
-    assert sizes.trained_parameters(shape, trainer.settings) == sum(map(torch.numel, trainer.optimizer.gradients))
 
 
 def test_training_raises_the_reward_and_logs_every_figure(flags, held_out):

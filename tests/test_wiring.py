@@ -26,7 +26,6 @@ LEARNING = {
     "policy": ("qwen3_vl", {}),
     "steps": (30, {"schedule": "cosine"}),
     "freeze_vision": (True, {}),
-    "freeze_embeddings": (True, {}),
     "lora_rank": (3, {"lora_rank": 2}),
     "reward": ("mcq", {}),
     "scorer": ("t5", {}),

@@ -14,7 +14,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from support.errors import UserError
 
-SPLITS = {"train": 512, "val": 64}
+SPLITS = {"train": 512, "val": 64, "quick": 32}  # the last two are both held out
 SIZE = 384
 COLOURS = {
     "red": "#e02020",
@@ -38,7 +38,7 @@ FACTS = [  # a statement, its question, and the possible answers
 def scene_file(split: str) -> Path:
     """The JSONL file of a split, drawn at first use."""
     if split not in SPLITS:
-        raise UserError(f"scenes:{split} does not exist; there are scenes:train and scenes:val")
+        raise UserError(f"scenes:{split} does not exist; there are scenes:train, scenes:val and scenes:quick")
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nano-caprl"
     folder = cache / f"scenes-1-{split}"  # the number changes whenever the drawing does
     if not folder.exists():

@@ -46,7 +46,6 @@ class RunSettings(CommonSettings):
     eval_scorer: str = setting("", "answers the held-out questions in place of the scorer, which training may please")
     steps: int = setting(1000, "how many rollouts to train on", least=1, may_change=True)
     freeze_vision: bool = setting(False, "do not train the vision tower or its projection")
-    freeze_embeddings: bool = setting(False, "do not train the token embeddings or the output head")
     lora_rank: int = setting(0, "train only LoRA adapters of this rank, on the decoder; 0: the weights themselves")
     checkpointing: bool = setting(
         False, "gradient checkpointing: recompute activations to save memory", may_change=True

@@ -22,8 +22,7 @@ from support.images import ImageSource
 from support.settings import CommonSettings
 
 Identity = dict[str, Any]
-# Settings that an earlier release did not have, with the value that it behaved as.
-ADDED_SETTINGS = {"temperature": 0, "hold_out": 0, "eval_scorer": "", "freeze_embeddings": False}
+NOT_IN_VERSION_1 = {"temperature": 0, "hold_out": 0, "eval_scorer": ""}  # with the value that it behaved as
 MODEL_FILES = ("*.safetensors", "*.bin", "*config.json", "tokenizer.json", "chat_template.*")
 
 
@@ -73,7 +72,7 @@ def data_digest(examples: Sequence[Example]) -> str:
 
 def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """What an earlier release did not record counts as unchanged, but for a setting that it did not have."""
-    before = {**ADDED_SETTINGS, **before}
+    before = {**NOT_IN_VERSION_1, **before}
     found = []
     for name, value in now.items():
         if before.get(name, value) != value:

@@ -73,7 +73,6 @@ def unfreeze(policy: Model, settings: "Settings") -> None:
         policy.hf.requires_grad_(True)
         for module in loading.vision_modules(policy.hf):
             module.requires_grad_(not settings.freeze_vision)
-        loading.embedding_modules(policy.hf).requires_grad_(not settings.freeze_embeddings)
     if settings.checkpointing:
         shape = sizes.shape_of(policy.name, "policy", settings.precision)
         checkpoint_layers(policy.hf, reserve=sizes.activation_bytes(shape, settings, ranks.count()))
@@ -88,9 +87,7 @@ def frozen_copy(policy: Model) -> Model:
         reference.mode = policy.adapters.disable_adapter
         return reference
     frozen = [module for module in loading.vision_modules(policy.hf) if not loading.trains(module)]
-    frozen_weights = [weight for weight in policy.hf.parameters() if not weight.requires_grad]
-    shared = {id(part): part for part in (*frozen, *frozen_weights)}
-    reference.hf = copy.deepcopy(policy.hf, shared).requires_grad_(False)
+    reference.hf = copy.deepcopy(policy.hf, {id(module): module for module in frozen}).requires_grad_(False)
     budget = policy.settings.micro_batch_tokens
     reference.engine = Engine(reference.hf, budget) if policy.engine else None
     plain = PlainPath(reference.hf, budget)
