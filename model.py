@@ -84,7 +84,7 @@ class Model:
         # The one place where the path is chosen, for training too. The engine must first equal the plain path.
         plain = PlainPath(self.hf, settings.micro_batch_tokens)
         self.engine = start_engine(self, plain) if settings.sampler == "fast" else None
-        self.hf_path: PlainPath | AnyFamilyPath = plain  # what runs where there is no engine
+        self.hf_path: PlainPath | AnyFamilyPath = plain  # Hugging Face's own layers, which run if there is no engine
         if not self.engine:
             loading.use_flash_attn_if_usable(self.hf)
             if settings.sampler == "fast":

@@ -21,6 +21,8 @@ from support.forks import Fork, Prefix, padded_batch
 if TYPE_CHECKING:
     from model import PlainPath
 
+TEXT_INPUTS = ("input_ids", "attention_mask")
+
 
 # An ordinary cache grows at every call. These two do not, so checkpointing may run a layer again.
 
@@ -96,13 +98,16 @@ class AnyFamilyPath:
 
         texts = []
         for prefix, branches in forks:
-            without_image = {name: prefix.inputs[name] for name in ("input_ids", "attention_mask")}
+            without_image = {name: prefix.inputs[name] for name in TEXT_INPUTS}
             texts.append(Fork(Prefix(without_image), branches))
         inputs = padded_batch(texts, self.hf, side="left")
         self.hf.generate(**inputs, **options, **{self.cache_name: cache}, use_cache=True)
 
     def run_prefix(self, prefix: Prefix) -> tuple[Tensor, Continuing]:
         """The [1, V] logits after it, and its keys and values."""
+        for name, value in prefix.inputs.items():  # branches get only tokens, which the model takes for text
+            if name not in TEXT_INPUTS and prefix.is_per_token(value) and "token_type" not in name:
+                raise NotImplementedError(f"its branches would need {name}")
         recording = Recording()
         inputs = padded_batch([Fork(prefix, [[]])], self.hf, side="right")
         output = self.hf(**inputs, **{self.cache_name: recording}, use_cache=True, logits_to_keep=1)

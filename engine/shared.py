@@ -29,7 +29,7 @@ from support import batching
 from support.forks import Fork, Prefix, map_by_length, padded_batch
 from support.training.checkpointing import recomputed
 
-# Families whose decoder layers are those of engine/layers.py. Any other model takes the plain path.
+# Families whose decoder layers are those of engine/layers.py. engine/any_family.py serves the others.
 SHARED_FAMILIES = {"qwen2_5_vl", "qwen3_vl", "idefics3", "smolvlm", "llama", "qwen2", "qwen3"}
 LOGITS_PER_CHUNK = 2**27 if torch.cuda.is_available() else 2**26
 FP32_CPU_TOKENS = 256  # from here on a pass is no quicker for each token, and only takes more memory

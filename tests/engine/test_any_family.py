@@ -8,6 +8,7 @@ from engine.any_family import AnyFamilyPath, Continuing
 from model import PlainPath
 from rollout import Sampler
 from support.forks import Fork
+from support.prompts import Prompter
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -44,6 +45,18 @@ def test_a_step_has_the_plain_gradient(flags, tiny, family, changes):
 def test_a_model_with_recurrent_layers_takes_the_plain_path(tiny, capsys):
     assert isinstance(load(tiny("qwen3_5")).path, PlainPath)
     assert "reads an image again for each caption" in capsys.readouterr().out
+
+
+def test_a_model_whose_tokens_need_a_further_input_takes_the_plain_path(tiny, monkeypatch, capsys):
+    def with_mask(*args):  # as Llama 3.2 Vision says which tiles each token sees
+        prompt = prefix(*args)
+        prompt.inputs["cross_attention_mask"] = prompt.inputs["attention_mask"]
+        return prompt
+
+    prefix = Prompter.prefix
+    monkeypatch.setattr(Prompter, "prefix", with_mask)
+    assert isinstance(load(tiny("llava")).path, PlainPath)
+    assert "would need cross_attention_mask" in capsys.readouterr().out
 
 
 def branches_that_forget_their_position(monkeypatch):
