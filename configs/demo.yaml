@@ -1,4 +1,4 @@
-# A few minutes on a CPU: SmolVLM learns to say what is in drawn scenes, truly and to the end.
+# Minutes on a CPU: SmolVLM learns to say what is in drawn scenes, truly and to the end.
 # The reward is faithful.yaml's. For CapRL's own, add --reward mcq.
 policy: HuggingFaceTB/SmolVLM-256M-Instruct
 scorer: google/flan-t5-base
