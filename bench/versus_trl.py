@@ -158,7 +158,8 @@ def main() -> None:
         return worker(args, extra)
 
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["--config=demo", "--reward=mcq", "--lr=2e-5", "--check_scorer=false"]
+        # At a real rate, one trainer's captions can halve in length within the timed steps, and so can its work.
+        flags = ["--config=demo", "--reward=mcq", "--lr=1e-9", "--check_scorer=false"]
         if args.workload != "demo":
             sizes = workloads.PAPER if args.workload == "paper" else (2, 64, 12)
             flags = workloads.random_workload(Path(folder), args.workload == "paper", *sizes)
