@@ -9,7 +9,7 @@ from bench import workloads
 from support import hardware
 from train_grpo import Settings
 
-QUESTIONS, QUESTION_TOKENS = 5, 42
+QUESTIONS, QUESTION_TOKENS = 5, 50
 
 
 def seconds_per_call(work: Callable[[], object]) -> float:

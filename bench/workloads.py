@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from string import ascii_lowercase
 from typing import Any
 from unittest.mock import patch
 
@@ -31,7 +32,7 @@ def random_workload(folder: Path, true_size: bool, images: int, image_tokens: in
     for index in range(images):
         size = (side * PIXELS_PER_TOKEN, image_tokens // side * PIXELS_PER_TOKEN, 3)
         Image.fromarray(rng.integers(0, 256, size, dtype=np.uint8)).save(folder / f"{index}.jpg")
-        texts = [[" ".join(f"w{word}" for word in rng.integers(0, 999, n)) for n in (12, 3, 3, 3, 3)] for _ in range(5)]
+        texts = [[random_words(count, rng) for count in (12, 3, 3, 3, 3)] for _ in range(5)]
         questions = [{"question": text, "options": options, "answer": "A"} for text, *options in texts]
         lines.append(json.dumps({"image": f"{index}.jpg", "questions": questions}) + "\n")
     (folder / "data.jsonl").write_text("".join(lines))
@@ -46,6 +47,10 @@ def random_workload(folder: Path, true_size: bool, images: int, image_tokens: in
         "check_scorer": False,
     }
     return ["--config=caprl", *(f"--{name}={value}" for name, value in settings.items())]
+
+
+def random_words(count: int, rng: np.random.Generator) -> str:
+    return " ".join(map("".join, rng.choice(list(ascii_lowercase), (count, 3))))
 
 
 def caption_lengths(images: int, group_size: int, max_new_tokens: int) -> torch.Tensor:

@@ -3,8 +3,9 @@
 Tiny ones serve the tests. Those of the paper's true shapes serve the GPU benchmark.
 """
 
+from itertools import chain, islice, product
 from pathlib import Path
-from string import ascii_uppercase, digits
+from string import ascii_lowercase
 from typing import Any
 
 import torch
@@ -30,14 +31,21 @@ TRUE_TEXT = {"hidden_size": 2048, "intermediate_size": 11008, "num_hidden_layers
 TRUE_TEXT |= {"num_attention_heads": 16, "num_key_value_heads": 2}
 
 
+def one_token_a_word() -> models.BPE:
+    """So that a random caption has the same length for the scorer, whose tokenizer transformers rebuilds as BPE."""
+    spellings = chain.from_iterable(product(ascii_lowercase, repeat=length) for length in range(1, 5))
+    words = ["Ġ" + "".join(letters) for letters in islice(spellings, 151_300)]  # Ġ is a space
+    words += ["Caption", "Question", "Choices", "Answer", "Ġwith", "Ġletter", "assistant"]
+    pieces = dict.fromkeys(word[:end] for word in words for end in range(2, len(word) + 1))
+    vocabulary = [*pieces, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    merges = [(piece[:-1], piece[-1]) for piece in pieces]
+    return models.BPE({token: index for index, token in enumerate(vocabulary)}, merges)
+
+
 def build_tokenizer(special: list[str], true_size: bool, **names: Any) -> Any:
-    if true_size:  # one token per word, so that a random caption has the same length for the scorer
-        words = ["?", *ascii_uppercase, *digits, *(f"w{index}" for index in range(151_606))]
-        core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "?"))
-        core.pre_tokenizer = pre_tokenizers.Whitespace()
-    else:  # real merges, among them " A" and "\n\n"
-        core = Tokenizer(models.BPE())
-        core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core = Tokenizer(one_token_a_word() if true_size else models.BPE())
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    if not true_size:  # real merges, among them " A" and "\n\n"
         corpus = [f"Caption: {fact[0]}\n\nQuestion: {fact[1]} A B C D\n\n" for fact in scenes.stated_facts(50)]
         corpus += ["Yes", "No", " Yes", " No"] * 50
         trainer = trainers.BpeTrainer(vocab_size=330, initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
