@@ -33,8 +33,8 @@ IMAGES, HELD_OUT = 8, 3
 
 
 def gpu_tests(table: dict[str, str]) -> bool:
-    marker = "gpu" if torch.cuda.is_available() else "not gpu"
-    command = [sys.executable, "-m", "pytest", "-q", "-m", marker, "tests/engine/test_gpu.py"]
+    chosen = ["-m", "gpu", "tests/engine"] if torch.cuda.is_available() else ["tests/engine/test_gpu.py"]
+    command = [sys.executable, "-m", "pytest", "-q", *chosen]
     finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     print(finished.stdout + finished.stderr)
     table["GPU tests"] = finished.stdout.strip().rpartition("\n")[2]
