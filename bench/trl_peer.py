@@ -54,11 +54,12 @@ def trl_trainer(
         "epsilon_high": settings.clip_high,
         "loss_type": LOSS_TYPES[settings.loss_average],
         "learning_rate": settings.lr,
+        "gradient_checkpointing": settings.checkpointing,
         "model_init_kwargs": {"dtype": dtype},  # for its reference
         "generation_kwargs": {"suppress_tokens": [model.config.image_token_id]},
     }
     quiet = {"report_to": "none", "save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
-    fastest = {"gradient_checkpointing": False, "bf16": False, "optim": "adamw_torch_fused"}
+    fastest = {"bf16": False, "optim": "adamw_torch_fused"}
     config = GRPOConfig(
         settings.out,
         shuffle_dataset=False,

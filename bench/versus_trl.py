@@ -33,7 +33,7 @@ from support.training.examples import load_data
 from train_grpo import Settings, Trainer
 
 Arm = tuple[str, int]  # a trainer, and the captions in its micro-batch if it is TRL
-TRL_ROWS = {"demo": [2, 16], "paper": [2, 4], "tiny": [4]}  # the demo's are the best that we found for either allocator
+TRL_ROWS = {"demo": [2, 16], "paper": [8], "tiny": [4]}  # the demo's are the best that we found for either allocator
 
 
 def peak_gb() -> float:
@@ -81,14 +81,24 @@ def time_trl(settings: Settings, workload: str, rows: int, options: str) -> list
     if workload != "demo":
         lengths = workloads.caption_lengths(settings.images_per_step, settings.group_size, settings.max_new_tokens)
         trl_peer.end_captions_at(trainer, lengths)
-    steps = []
+    steps: list[dict[str, Any]] = []
+    generate = trainer._generate
+
+    def timed_generate(*args: Any) -> Any:
+        """The part that vLLM would speed up."""
+        start = hardware.clock()
+        generated = generate(*args)
+        steps.append({"seconds_sample": hardware.clock() - start})
+        return generated
+
+    trainer._generate = timed_generate  # type: ignore[method-assign, assignment]
 
     class Timer(transformers.TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
             self.start = hardware.clock()
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            steps.append({"seconds": hardware.clock() - self.start})
+            steps[-1]["seconds"] = hardware.clock() - self.start
             steps[-1]["length"] = trainer._metrics["train"]["completions/mean_length"][-1]
 
     trainer.add_callback(Timer())
@@ -179,6 +189,8 @@ def main() -> None:
             speed, memory = theirs["seconds"] / ours["seconds"], ours["peak_gb"] / theirs["peak_gb"]
             print(f"{peer} at {rows} rows:", "  ".join(f"{key} {value:.2f}" for key, value in theirs.items()))
             print(f"  we have {speed:.1f}x its speed, in {memory:.2f}x its memory")
+            without_sampling = theirs["seconds"] - theirs["seconds_sample"]
+            print(f"  and {without_sampling / ours['seconds']:.1f}x, were its sampling to take no time")
         if args.workload != "demo":
             floor.report(parse_settings(Settings, None, flags + extra), ours)
 
