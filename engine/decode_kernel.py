@@ -14,8 +14,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.overlap import let_next_kernel_start, overlap_options, wait_for_last_kernel
-
 PROGRAMS = 512  # about four for each of an H100's multiprocessors
 MOST_PARTS = 32
 BLOCK = 64  # keys at a time
@@ -35,7 +33,7 @@ def attend(
     sums = query.new_empty(rows, key_heads, queries, parts, size, dtype=torch.float32)
     tops, totals = query.new_empty(2, rows, key_heads, queries, parts, dtype=torch.float32)
     output = query.new_empty(query.shape)
-    shape = {"D": size, "PADDED_D": max(16, triton.next_power_of_2(size))} | overlap_options()
+    shape = {"D": size, "PADDED_D": max(16, triton.next_power_of_2(size))}
 
     attend_to_part[rows, key_heads, parts](
         query, key, value, query.stride(0), key.stride(0), value.stride(0),
@@ -56,11 +54,8 @@ def attend_to_part(
     caption_keys, caption_values, T, step,
     sums, tops, totals, scale,
     Q: tl.constexpr, PADDED_Q: tl.constexpr, D: tl.constexpr, PADDED_D: tl.constexpr, BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """For each query: its top score, the total of exp(score - top), and the sum of the values so weighted."""
-    let_next_kernel_start(OVERLAP)
-    wait_for_last_kernel(OVERLAP)
     row, head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     K, S = tl.num_programs(1), tl.num_programs(2)
     q, d = tl.arange(0, PADDED_Q), tl.arange(0, PADDED_D)
@@ -107,12 +102,7 @@ def attend_to_part(
 
 
 @triton.jit
-def join_parts(
-    sums, tops, totals, output, S,
-    PADDED_S: tl.constexpr, D: tl.constexpr, PADDED_D: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
-    let_next_kernel_start(OVERLAP)
-    wait_for_last_kernel(OVERLAP)
+def join_parts(sums, tops, totals, output, S, PADDED_S: tl.constexpr, D: tl.constexpr, PADDED_D: tl.constexpr):
     query, s, d = tl.program_id(0), tl.arange(0, PADDED_S), tl.arange(0, PADDED_D)
     part = query * S + s
     top = tl.load(tops + part, s < S, other=float("-inf"))

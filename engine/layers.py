@@ -46,12 +46,7 @@ def decoder_layer(
 def before_attention(layer: Any, hidden: Tensor, rotation: Rotation, joined: Joined | None) -> Sequence[Tensor]:
     heads = layer.self_attn
     projected = project(layer.input_layernorm(hidden), [heads.q_proj, heads.k_proj, heads.v_proj], joined)
-    return into_heads(heads, *projected, rotation)
-
-
-@compiled_on_gpu
-def into_heads(heads: Any, query: Tensor, key: Tensor, value: Tensor, rotation: Rotation) -> Sequence[Tensor]:
-    query, key, value = (part.unflatten(1, (-1, heads.head_dim)) for part in (query, key, value))
+    query, key, value = (part.unflatten(1, (-1, heads.head_dim)) for part in projected)
     if hasattr(heads, "q_norm"):  # Qwen3
         query, key = heads.q_norm(query), heads.k_norm(key)
     both = rotate(torch.cat([query, key], 1), *rotation)
@@ -65,19 +60,6 @@ def after_attention(layer: Any, hidden: Tensor, mixed: Tensor, joined: Joined | 
     hidden = hidden + layer.self_attn.o_proj(mixed)
     gate, up = project(layer.post_attention_layernorm(hidden), [mlp.gate_proj, mlp.up_proj], joined)
     return hidden + mlp.down_proj(gated(mlp.act_fn, gate, up))
-
-
-def few_rows_layer(layer: Any, hidden: Tensor, rotation: Rotation, attend: Attend, joined: JoinedLayer) -> Tensor:
-    """`decoder_layer`, with the norms, the gate and the residuals inside the products. It has no gradient."""
-    from engine.product_kernel import product  # only a GPU's build of torch has Triton
-
-    heads = layer.self_attn
-    projected = product(hidden, joined.qkv, layer.input_layernorm)
-    widths = [linear.out_features for linear in (heads.q_proj, heads.k_proj, heads.v_proj)]
-    mixed = attend(*into_heads(heads, *projected.split(widths, 1), rotation), heads.scaling)
-    hidden = product(mixed.flatten(1), heads.o_proj, residual=hidden)
-    inner = product(hidden, joined.gate_up, layer.post_attention_layernorm, gated=True)
-    return product(inner, layer.mlp.down_proj, residual=hidden)
 
 
 def rotation(cos: Tensor, sin: Tensor) -> Rotation:

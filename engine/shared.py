@@ -24,7 +24,6 @@ from engine.cpu_kernels import packed_weights
 from engine.drawing import paged_inverse_cdf
 from engine.graphs import WORKSPACE
 from engine.kv_cache import KVCache, Sizes
-from engine.switches import ON, PRODUCT_KERNEL
 from engine.towers import ImageEncoder
 from support import batching
 from support.forks import Fork, Prefix, map_by_length, padded_batch
@@ -33,7 +32,6 @@ from support.training.checkpointing import recomputed
 # Families whose decoder layers are those of engine/layers.py. engine/any_family.py serves the others.
 SHARED_FAMILIES = {"qwen2_5_vl", "qwen3_vl", "idefics3", "smolvlm", "llama", "qwen2", "qwen3"}
 LOGITS_PER_CHUNK = 2**27 if torch.cuda.is_available() else 2**26
-FEW_ROWS = 16  # up to here, decoding takes the product kernel
 FP32_CPU_TOKENS = 256  # from here on a pass is no quicker for each token, and only takes more memory
 
 
@@ -131,9 +129,7 @@ class Engine:
         hidden = self.decoder.embed_tokens(tokens)
         rotation = self.rotation(hidden, positions[None])
         for layer, cache, joined in zip(self.decoder.layers, caches, self.joined, strict=True):
-            is_few_rows = ON[PRODUCT_KERNEL] and len(tokens) <= FEW_ROWS and all(joined)
-            run = layers.few_rows_layer if is_few_rows else layers.decoder_layer
-            hidden = run(layer, hidden, rotation, cache, joined)
+            hidden = layers.decoder_layer(layer, hidden, rotation, cache, joined)
         return self.decoder.norm(hidden)
 
     def faster(self, choose_token: Callable[..., Any]) -> Callable[..., Any]:

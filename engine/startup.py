@@ -11,7 +11,7 @@ import torch
 from engine import compiling, patches, trials
 from engine.graphs import WORKSPACE
 from engine.shared import Engine, covers
-from engine.switches import COMPILING, CUDA_GRAPHS, DECODE_KERNEL, FLASH_ATTENTION, ON, PRODUCT_KERNEL, switched_off
+from engine.switches import COMPILING, CUDA_GRAPHS, DECODE_KERNEL, FLASH_ATTENTION, ON, switched_off
 from support import ranks
 from support.loading import needs_vision
 
@@ -35,18 +35,16 @@ def start_engine(model: "Model", plain: "PlainPath") -> Engine | None:
     prove(FLASH_ATTENTION, lambda: trials.flash_attention(model.hf))
     if trial.decodes:
         prove(DECODE_KERNEL, lambda: trials.decode_kernel(engine))
-    with switched_off(COMPILING, PRODUCT_KERNEL, CUDA_GRAPHS):
+    with switched_off(COMPILING, CUDA_GRAPHS):
         fault = first_fault(lambda: trial.repeat_on(engine))
     if fault:
         unpatch()
         ranks.say(f"{slower}: the engine {fault}.")
         return None
 
-    with switched_off(PRODUCT_KERNEL, CUDA_GRAPHS):
+    with switched_off(CUDA_GRAPHS):
         prove_compiling(lambda: trials.compiled_gate(model.hf))
         prove_compiling(lambda: trial.repeat_on(engine))
-    with switched_off(CUDA_GRAPHS):
-        prove(PRODUCT_KERNEL, lambda: trial.decode_twice_on(engine))
     prove(CUDA_GRAPHS, lambda: trial.decode_twice_on(engine))
     WORKSPACE.clear()  # the optimizer will move the weights that these graphs read
     return engine

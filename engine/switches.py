@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 import torch
 
-FLASH_ATTENTION, DECODE_KERNEL, PRODUCT_KERNEL = "flash attention", "the decode kernel", "the product kernel"
+FLASH_ATTENTION, DECODE_KERNEL = "flash attention", "the decode kernel"
 COMPILING, CUDA_GRAPHS = "compiling", "CUDA graphs"
-ON = dict.fromkeys([FLASH_ATTENTION, DECODE_KERNEL, PRODUCT_KERNEL, COMPILING, CUDA_GRAPHS], torch.cuda.is_available())
+ON = dict.fromkeys([FLASH_ATTENTION, DECODE_KERNEL, COMPILING, CUDA_GRAPHS], torch.cuda.is_available())
 
 
 @contextmanager

@@ -26,7 +26,7 @@ from helpers import (
 
 from engine import attention
 from engine.graphs import WORKSPACE
-from engine.switches import COMPILING, CUDA_GRAPHS, DECODE_KERNEL, ON, PRODUCT_KERNEL, switched_off
+from engine.switches import COMPILING, CUDA_GRAPHS, DECODE_KERNEL, ON, switched_off
 from rollout import FREE, Sampler
 from support.optimizer import Optimizer
 
@@ -64,7 +64,7 @@ def test_graphs_match_eager_decoding_also_after_an_update(tiny, family, monkeypa
     for _ in range(2):
         replayed = sampler.sample(prompts_for(policy), 10, [1, 2], forced)
         assert len(WORKSPACE.graphs) > 2
-        with switched_off(CUDA_GRAPHS, COMPILING, DECODE_KERNEL, PRODUCT_KERNEL):
+        with switched_off(CUDA_GRAPHS, COMPILING, DECODE_KERNEL):
             eager = sampler.sample(prompts_for(policy), 10, [1, 2], forced)
         history.append(replayed.logprobs[replayed.forced])
         assert (history[-1] - eager.logprobs[replayed.forced]).abs().mean() < 0.02

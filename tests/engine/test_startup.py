@@ -8,10 +8,9 @@ from helpers import FAMILIES, load, read_rows, relative_error, run, step_gradien
 from stand_ins import documented_flash_kernel
 
 from engine import attention, compiling
-from engine.switches import COMPILING, CUDA_GRAPHS, DECODE_KERNEL, FLASH_ATTENTION, ON, PRODUCT_KERNEL
+from engine.switches import COMPILING, CUDA_GRAPHS, DECODE_KERNEL, FLASH_ATTENTION, ON
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="these act a GPU out; test_gpu.py has the real one")
-TRITON = {DECODE_KERNEL, PRODUCT_KERNEL}  # no graph here can replay them
 
 
 @pytest.fixture
@@ -87,7 +86,7 @@ def test_a_faulty_mechanism_alone_is_turned_off(flags, as_on_a_gpu, monkeypatch,
     plant(monkeypatch)
     trainer = trainer_from(flags())
     assert trainer.policy.engine
-    assert {name for name in ON if not ON[name]} == {mechanism, *TRITON}
+    assert {name for name in ON if not ON[name]} == {mechanism, DECODE_KERNEL}  # no graph here can replay Triton
     assert capsys.readouterr().out.count(f"Going on without {mechanism}") == 1
     assert relative_error(step_gradient(trainer), step_gradient(trainer_from(flags(sampler="generate")))) < 1e-4
     assert len(read_rows(train(flags()) / "metrics.jsonl")) == 2
@@ -126,7 +125,7 @@ def test_a_model_with_a_feature_that_the_engine_ignores_takes_the_plain_path(
 def test_a_healthy_model_trips_nothing(tiny, as_on_a_gpu, monkeypatch, family, precision):
     role = "policy" if family in (*FAMILIES, "smolvlm") else "scorer"
     assert load(tiny(family), role, precision=precision).engine
-    assert {name for name in ON if not ON[name]} == TRITON
+    assert [name for name in ON if not ON[name]] == [DECODE_KERNEL]
 
 
 def test_a_fault_on_one_rank_turns_the_mechanism_off_on_all(flags, tmp_path):
